@@ -1,0 +1,48 @@
+VERSION ?= 0.1.0
+IMAGE   ?= fabricbios:$(VERSION)
+BIN     ?= $(CURDIR)/bin
+
+# One set of flags for the build, the lint and the lab, so that they share Go's cache.
+export CGO_ENABLED := 0
+export GOFLAGS := $(GOFLAGS) -trimpath
+
+# The lab needs root, and root needs the caller's Go.
+LAB := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=FABRICBIOS_LAB_DIR,FABRICBIOS_KUBERNETES_DIR env "PATH=$(PATH)" GOFLAGS=-buildvcs=false) e2e/lab/lab.sh
+E2E := go test -tags e2e -count=1 -v ./e2e
+
+.PHONY: help build image test lint try demo e2e e2e-full lab-up lab-redeploy lab-down
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-13s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+build: ## Build every binary into bin/
+	go build -ldflags '-s -w -X fabricbios.io/fabricbios/internal/version.version=$(VERSION)' -o '$(BIN)/' ./cmd/...
+
+image: ## Build the container image
+	docker build --build-arg VERSION=$(VERSION) -t $(IMAGE) .
+
+test: ## Run the tests that need no lab, with the race detector
+	@scripts/test.sh
+
+lint: ## Vet and lint all Go code and scripts
+	@scripts/lint.sh
+
+try: build ## Lease and revoke a macvlan in throwaway namespaces (seconds)
+	@scripts/try.sh '$(BIN)'
+
+demo: ## Lease and revoke a volume, a VF and RDMA memory on a two-node cluster
+	@$(LAB) with scripts/demo.sh
+
+e2e: ## Run the lab tests that CI runs
+	@$(LAB) with $(E2E) -short -timeout 28m
+
+e2e-full: ## Run every lab test
+	@$(LAB) with $(E2E) -timeout 60m
+
+lab-up: ## Boot the lab, deploy this checkout, and leave it running
+	@$(LAB) up
+
+lab-redeploy: lab-up ## Deploy this checkout to the running lab, with no reboot
+
+lab-down: ## Stop the lab
+	@$(LAB) down

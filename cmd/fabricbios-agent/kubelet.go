@@ -1,0 +1,53 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"path/filepath"
+
+	"fabricbios.io/fabricbios/internal/cli"
+	"fabricbios.io/fabricbios/internal/config"
+	"fabricbios.io/fabricbios/internal/version"
+	"fabricbios.io/fabricbios/pkg/dataplane/rdma"
+	"fabricbios.io/fabricbios/pkg/keeper"
+	"fabricbios.io/fabricbios/pkg/kube"
+	"fabricbios.io/fabricbios/plugins/csi"
+	"fabricbios.io/fabricbios/plugins/device"
+)
+
+// kubeletServices returns the integrations that need a kubelet. None of them waits
+// for the API server to start, so leases are renewed while it is down.
+func (o *options) kubeletServices(node string) ([]service, error) {
+	ip, err := cli.ParseIP("node-ip", o.nodeIP)
+	if err != nil {
+		return nil, err
+	}
+	if !filepath.IsAbs(o.kubeletDir) {
+		return nil, fmt.Errorf("--kubelet-dir is %q; want an absolute path", o.kubeletDir)
+	}
+	classes, err := config.LoadClasses(o.classes)
+	if err != nil {
+		return nil, err
+	}
+	client, err := kube.NewClient(o.kubeconfig)
+	if err != nil {
+		return nil, err
+	}
+	pods, units := kube.NewNodePods(client, node), map[string]int{}
+	for _, class := range classes {
+		units[class.Resource] = class.PerNode
+	}
+	return []service{
+		func(ctx context.Context, _ *keeper.Keeper, _ *slog.Logger) error { return pods.Run(ctx) },
+		func(ctx context.Context, k *keeper.Keeper, log *slog.Logger) error {
+			return csi.RunNode(ctx, csi.NodeConfig{Name: node, Version: version.String(), Keeper: k, Kubelet: kube.Kubelet{Dir: o.kubeletDir, Log: log}, Log: log})
+		},
+		func(ctx context.Context, k *keeper.Keeper, log *slog.Logger) error {
+			return device.Run(ctx, device.Config{
+				Resources: units, Dir: filepath.Join(o.StateDir, "leases"), Ports: rdma.Ports{Sysfs: "/sys", Prefer: ip},
+				Keeper: k, Kubelet: kube.Kubelet{Dir: o.kubeletDir, Log: log}, Pods: pods, Log: log,
+			})
+		},
+	}, nil
+}

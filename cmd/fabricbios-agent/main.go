@@ -1,0 +1,151 @@
+// fabricbios-agent holds a node's leases, for the device plugin, the CSI driver and the CNI plugin.
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"runtime"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"fabricbios.io/fabricbios/internal/cli"
+	"fabricbios.io/fabricbios/internal/pace"
+	"fabricbios.io/fabricbios/internal/statedir"
+	"fabricbios.io/fabricbios/pkg/agentapi"
+	"fabricbios.io/fabricbios/pkg/host"
+	"fabricbios.io/fabricbios/pkg/identity"
+	"fabricbios.io/fabricbios/pkg/keeper"
+	"fabricbios.io/fabricbios/pkg/store"
+	"fabricbios.io/fabricbios/pkg/wire"
+	"fabricbios.io/fabricbios/plugins/cni"
+)
+
+// devPatience is how long a --dev agent waits for a provider that was started with it.
+const devPatience = 30 * time.Second
+
+type options struct {
+	cli.Member
+	provider, socket, cniBinDir             string
+	kubeconfig, kubeletDir, classes, nodeIP string
+}
+
+// The main thread must stay in the host's network namespace, whichever others enter a pod's.
+func init() { runtime.LockOSThread() }
+
+func main() {
+	var o options
+	root := cli.Daemon("fabricbios-agent", "fabricbios-agent takes and renews the leases of this node's pods.", o.run)
+	o.AddFlags(root, "/var/lib/fabricbios/agent", "join the fabricbiosd --dev of the same --state-dir, and serve CNI alone")
+	flags := root.Flags()
+	flags.StringVar(&o.provider, "provider", "127.0.0.1:7411", "`HOST:PORT` of this node's fabricbiosd")
+	flags.StringVar(&o.socket, "socket", "", "`path` of the CNI plugin's socket (default "+agentapi.DefaultSocket+", or agent.sock in --state-dir with --dev)")
+	flags.StringVar(&o.cniBinDir, "cni-bin-dir", "", "`directory` to install the CNI plugin in, from fabricbios-cni beside this binary")
+	flags.StringVar(&o.kubeconfig, "kubeconfig", "", "kubeconfig `file` (default: the pod's service account)")
+	flags.StringVar(&o.kubeletDir, "kubelet-dir", "/var/lib/kubelet", "the kubelet's root `directory`")
+	flags.StringVar(&o.classes, "classes", "", "YAML `file` of device classes")
+	flags.StringVar(&o.nodeIP, "node-ip", "", "this node's `IP` address; RDMA prefers the port that has it")
+	cli.Main(root)
+}
+
+func (o *options) run(ctx context.Context, log *slog.Logger) error {
+	me, err := o.Check(identity.Agent)
+	if err = errors.Join(err, cli.CheckAddress("provider", o.provider)); err != nil {
+		return err
+	}
+	services, join := []service{o.serveCNI}, o.joinDev
+	if !o.Dev {
+		kubelet, err := o.kubeletServices(me.Name)
+		if err != nil {
+			return err
+		}
+		services, join = append(services, kubelet...), o.joinCluster
+	}
+	clock, err := host.NewClock()
+	if err != nil {
+		return err
+	}
+	if err := os.MkdirAll(o.StateDir, 0o700); err != nil {
+		return err
+	}
+	cfg := keeper.Config{BootID: clock.Now().BootID, Log: log}
+	if cfg.Store, err = store.Open(filepath.Join(o.StateDir, "holdings.db")); err != nil {
+		return err
+	}
+	defer cfg.Store.Close()
+	if err := join(ctx, me, &cfg); err != nil {
+		return err
+	}
+	k, err := keeper.Open(cfg)
+	if err != nil {
+		return err
+	}
+	defer k.Close()
+
+	group, ctx := errgroup.WithContext(ctx)
+	for _, serve := range services {
+		group.Go(func() error { return serve(ctx, k, log) })
+	}
+	return group.Wait()
+}
+
+// A service runs until its context ends.
+type service func(context.Context, *keeper.Keeper, *slog.Logger) error
+
+func (o *options) joinCluster(ctx context.Context, me identity.Principal, cfg *keeper.Config) error {
+	membership, err := o.Membership(me.Role, cfg.Log)
+	if err != nil {
+		return err
+	}
+	if cfg.Self, err = membership.Join(ctx, me); err != nil {
+		return err
+	}
+	cfg.Controller, cfg.Local = &membership.Controller, wire.Provider{Name: me.Name, Address: o.provider}
+	go cfg.Self.Renew(ctx, membership.Enrol, cfg.Log)
+	return nil
+}
+
+func (o *options) joinDev(ctx context.Context, me identity.Principal, cfg *keeper.Config) error {
+	dir := statedir.Dir(o.StateDir)
+	waiting, cancel := context.WithTimeout(ctx, devPatience)
+	defer cancel()
+	err := pace.Poll(waiting, 50*time.Millisecond, func() error {
+		provider, err := dir.Endpoint()
+		me.Name, cfg.Local = provider.Name, wire.Provider{Name: provider.Name, Address: provider.Address}
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	ca, err := dir.DevCA()
+	if err != nil {
+		return err
+	}
+	if cfg.Self, err = identity.Enrol(ctx, "", ca.Trust(), ca.Enroller(me)); err != nil {
+		return err
+	}
+	go cfg.Self.Renew(ctx, ca.Enroller(me), cfg.Log)
+	return nil
+}
+
+func (o *options) serveCNI(ctx context.Context, k *keeper.Keeper, log *slog.Logger) error {
+	if o.cniBinDir != "" {
+		self, err := os.Executable()
+		if err == nil {
+			err = cni.Install(filepath.Join(filepath.Dir(self), "fabricbios-cni"), o.cniBinDir)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	socket := cmp.Or(o.socket, agentapi.DefaultSocket)
+	if o.Dev && o.socket == "" {
+		socket = filepath.Join(o.StateDir, "agent.sock")
+	}
+	log.Info("serving CNI", "socket", socket)
+	return cni.Run(ctx, cni.Config{Socket: socket, Keeper: k, Log: log})
+}

@@ -1,0 +1,68 @@
+// fabricbios-rdma-example writes to a pod's leased RDMA region and reads it back,
+// once a second. It keeps trying after a failure, to show that access stays cut off.
+package main
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"fabricbios.io/fabricbios/pkg/rdmaclient"
+)
+
+func main() {
+	if err := run(); err != nil {
+		fmt.Fprintln(os.Stderr, "fabricbios-rdma-example:", err)
+		os.Exit(1)
+	}
+}
+
+func run() error {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
+	defer stop()
+	dirs := rdmaclient.Dirs()
+	if len(dirs) == 0 {
+		return errors.New("no region: run this in a container that has fabricbios.io/rdma among its limits")
+	}
+	region, err := rdmaclient.Open(ctx, dirs[0])
+	if err != nil {
+		return err
+	}
+	defer region.Close()
+
+	for round, tick := 1, time.Tick(time.Second); ctx.Err() == nil; round++ {
+		if err := roundTrip(ctx, region, uint64(round)); err == nil {
+			fmt.Printf("ok %d: RDMA WRITE and READ of 4 KiB on %s\n", round, region.Provider())
+		} else if ctx.Err() == nil {
+			fmt.Printf("FAILED %d: %v; the agent says: %v\n", round, err, region.Check(ctx))
+		}
+		select {
+		case <-ctx.Done():
+		case <-tick:
+		}
+	}
+	return nil
+}
+
+func roundTrip(ctx context.Context, region *rdmaclient.Region, round uint64) error {
+	const block = 4096
+	offset := round % (region.Size() / block) * block
+	written, read := make([]byte, block), make([]byte, block)
+	rand.Read(written)
+	if err := region.Write(ctx, written, offset); err != nil {
+		return err
+	}
+	if err := region.Read(ctx, read, offset); err != nil {
+		return err
+	}
+	if !bytes.Equal(written, read) {
+		return errors.New("read back other bytes than were written")
+	}
+	return nil
+}

@@ -1,0 +1,64 @@
+package main
+
+import (
+	"log/slog"
+	"net/netip"
+	"os"
+	"path/filepath"
+
+	"fabricbios.io/fabricbios/internal/config"
+	"fabricbios.io/fabricbios/pkg/dataplane/macvlan"
+	"fabricbios.io/fabricbios/pkg/dataplane/nvmeof"
+	"fabricbios.io/fabricbios/pkg/dataplane/rdma"
+	"fabricbios.io/fabricbios/pkg/dataplane/sriov"
+	"fabricbios.io/fabricbios/pkg/host"
+	"fabricbios.io/fabricbios/pkg/lease"
+	"fabricbios.io/fabricbios/pkg/provider"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+// providerConfig wires in every transport. One that this kernel lacks offers
+// nothing, and says why in the inventory.
+func (o *options) providerConfig(name string, ip netip.Addr, log *slog.Logger) (provider.Config, error) {
+	file, err := config.LoadProvider(o.config)
+	if err != nil {
+		return provider.Config{}, err
+	}
+	storage, err := o.openStorage(file)
+	if err != nil {
+		return provider.Config{}, err
+	}
+	nvmeIP := ip
+	if file.NVMe.Address != "" {
+		nvmeIP = netip.MustParseAddr(file.NVMe.Address)
+	}
+	clock, err := host.NewClock()
+	return provider.Config{
+		Name: name, StateDir: o.StateDir, Volumes: storage, Clock: clock, Log: log,
+		Transports: map[wire.Kind]lease.Transport{
+			wire.KindVF:      sriov.Transport{},
+			wire.KindMacvlan: macvlan.Transport{},
+			wire.KindRDMA:    rdma.New(rdma.Config{Ports: rdma.Ports{Sysfs: "/sys", Prefer: ip}, Memory: uint64(file.RDMA.Memory)}),
+			wire.KindVolume: nvmeof.NewTarget(nvmeof.TargetConfig{
+				Provider: name, Storage: storage, Listen: netip.AddrPortFrom(nvmeIP, uint16(file.NVMe.Port)),
+				Helper: []string{"/proc/self/exe", helperCommand},
+			}),
+		},
+	}, err
+}
+
+// openStorage creates only the default pool's directory. A configured one that is
+// missing may be a disk that is not mounted.
+func (o *options) openStorage(file config.Provider) (*nvmeof.Storage, error) {
+	dirs := map[string]string{}
+	for _, pool := range file.Pools {
+		dirs[pool.Name] = pool.Directory
+	}
+	if file.Pools == nil {
+		dirs["default"] = filepath.Join(o.StateDir, "pools", "default")
+		if err := os.MkdirAll(dirs["default"], 0o700); err != nil {
+			return nil, err
+		}
+	}
+	return nvmeof.OpenStorage(dirs, uint64(file.PoolReserve))
+}

@@ -1,0 +1,48 @@
+# The provider calls no Kubernetes API. Its account exists only to enrol with.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: fabricbios-provider
+  namespace: {{ .Release.Namespace }}
+automountServiceAccountToken: false
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: fabricbios-provider
+  namespace: {{ .Release.Namespace }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "fabricbios.labels" "provider" | nindent 6 }}
+  template:
+    metadata:
+      {{- include "fabricbios.podMetadata" (list . "provider" .Values.provider.config) | nindent 6 }}
+    spec:
+      serviceAccountName: fabricbios-provider
+      {{- include "fabricbios.nodePod" . | nindent 6 }}
+      initContainers:
+        {{- include "fabricbios.loadModules" (list . "nvmet-tcp macvlan ib_uverbs") | nindent 8 }}
+      containers:
+        - name: provider
+          command: [fabricbiosd]
+          args:
+            {{- include "fabricbios.nodeArgs" . | nindent 12 }}
+            - --listen=:{{ .Values.provider.port }}
+            - --state-dir={{ .Values.stateDir }}/provider
+            - --config=/etc/fabricbios/config/provider.yaml
+          {{- include "fabricbios.nodeContainer" . | nindent 10 }}
+          ports:
+            - {name: control, containerPort: {{ .Values.provider.port }}, protocol: UDP}
+          volumeMounts:
+            {{- include "fabricbios.nodeMounts" . | nindent 12 }}
+            - {name: state, mountPath: {{ printf "%s/provider" .Values.stateDir | quote }}}
+            {{- range $i, $pool := .Values.provider.config.pools }}
+            - {name: pool-{{ $i }}, mountPath: {{ required "provider.config.pools needs a directory for each pool" $pool.directory | quote }}}
+            {{- end }}
+      volumes:
+        {{- include "fabricbios.nodeVolumes" . | nindent 8 }}
+        - {name: state, hostPath: {path: {{ printf "%s/provider" .Values.stateDir | quote }}, type: DirectoryOrCreate}}
+        {{- range $i, $pool := .Values.provider.config.pools }}
+        - {name: pool-{{ $i }}, hostPath: {path: {{ $pool.directory | quote }}, type: Directory}}
+        {{- end }}

@@ -1,0 +1,44 @@
+# The one image, as `make image` builds it. Push it where your nodes can pull it.
+image: fabricbios:0.1.0
+imagePullPolicy: IfNotPresent
+imagePullSecrets: []
+provisionerImage: registry.k8s.io/sig-storage/csi-provisioner:v6.4.1
+
+# debug, info, warn or error
+logLevel: info
+podAnnotations: {}
+
+# Paths on the nodes. The default pool's volumes are under stateDir.
+stateDir: /var/lib/fabricbios
+kubeletDir: /var/lib/kubelet
+cniBinDir: /opt/cni/bin
+
+# Where the provider and the agent run.
+nodeSelector:
+  kubernetes.io/os: linux
+tolerations:
+  - operator: Exists
+
+provider:
+  # UDP, on the host network.
+  port: 7411
+  # The file of fabricbiosd. See docs/configuration.md.
+  config: {}
+
+controller:
+  # UDP, on the host network.
+  port: 7412
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations: []
+
+# The extended resources. See docs/configuration.md.
+classes:
+  rdma:
+    - name: rdma
+
+storageClass:
+  # Empty makes none.
+  name: fabricbios
+  parameters: {}
+  reclaimPolicy: Delete

@@ -1,0 +1,48 @@
+# shellcheck shell=bash
+# Kubernetes: the control plane runs natively, and only the node side is emulated.
+
+API=10.77.0.1
+
+kubectl() { in_lab "$LAB/k8s/bin/kubectl" --kubeconfig "$LAB/run/share/admin.conf" --cache-dir "$LAB/run/kubectl" "$@"; }
+helm() { in_lab "$LAB/k8s/bin/helm" --kubeconfig "$LAB/run/share/admin.conf" "$@"; }
+
+# add_user FILE USER GROUP
+add_user() {
+  local token
+  token=$(openssl rand -hex 16)
+  echo "$token,$2,$2,$3" >>"$LAB/run/tokens.csv"
+  install -m 600 /dev/stdin "$LAB/run/share/$1.conf" <<CONF
+apiVersion: v1
+kind: Config
+current-context: lab
+clusters: [{name: lab, cluster: {server: "https://$API:6443", certificate-authority: api.crt}}]
+users: [{name: lab, user: {token: "$token"}}]
+contexts: [{name: lab, context: {cluster: lab, user: lab}}]
+CONF
+}
+
+start_cluster() {
+  step "Starting Kubernetes"
+  local bin=$LAB/k8s/bin key=$LAB/run/api.key crt=$LAB/run/share/api.crt node
+  openssl req -x509 -newkey rsa:2048 -nodes -keyout "$key" -out "$crt" -subj /CN=lab -days 365 \
+    -addext "subjectAltName=IP:$API,IP:10.79.0.1" 2>/dev/null
+  add_user admin admin system:masters
+  for node in "${NODES[@]}"; do add_user "$node" "system:node:$node" system:nodes; done
+
+  tree_daemon etcd etcd --data-dir /lab/run/etcd --unsafe-no-fsync
+  daemon apiserver "$bin/kube-apiserver" --etcd-servers http://127.0.0.1:2379 --advertise-address "$API" \
+    --tls-cert-file "$crt" --tls-private-key-file "$key" --token-auth-file "$LAB/run/tokens.csv" \
+    --service-account-key-file "$crt" --service-account-signing-key-file "$key" --service-account-issuer lab \
+    --authorization-mode Node,RBAC --enable-admission-plugins NodeRestriction --allow-privileged \
+    --service-cluster-ip-range 10.79.0.0/24 --kubelet-preferred-address-types InternalIP
+  await 120 "the API server (see $LAB/logs/apiserver.log)" kubectl get --raw /readyz
+
+  local common=(--kubeconfig "$LAB/run/share/admin.conf" --leader-elect=false --secure-port 0)
+  daemon controller-manager "$bin/kube-controller-manager" "${common[@]}" \
+    --service-account-private-key-file "$key" --root-ca-file "$crt" --flex-volume-plugin-dir "$LAB/run/flex"
+  daemon scheduler "$bin/kube-scheduler" "${common[@]}"
+
+  pack_busybox
+  for node in "${NODES[@]}"; do guest "$node" "setsid --fork lab-join >/var/log/lab-join.log 2>&1 </dev/null"; done
+  await 300 "the nodes to be Ready" kubectl wait --timeout 5s --for condition=Ready "${NODES[@]/#/node/}"
+}

@@ -1,0 +1,85 @@
+#!/bin/bash
+# Two emulated nodes with real nvmet, soft-RoCE and SR-IOV, joined into a
+# Kubernetes cluster that runs the Helm chart. docs/development.md has the map.
+#
+# usage: lab.sh up                boot the lab if it is down, and deploy this checkout
+#        lab.sh down              stop the lab; its cache stays
+#        lab.sh with COMMAND...   run COMMAND against the lab, which is left as it was found
+#        lab.sh ssh NODE [CMD]    run CMD, or a shell, on n1 or n2
+#        lab.sh kubectl ARG...
+#        lab.sh fabricctl ARG...
+set -euo pipefail
+
+HERE=$(cd "$(dirname "$0")" && pwd)
+LAB=${FABRICBIOS_LAB_DIR:-/var/cache/fabricbios-lab}
+NETNS=fabricbios-lab
+NODES=(n1 n2)
+export FABRICBIOS_LAB_DIR=$LAB
+
+# shellcheck source=scripts/lib.sh
+. "$HERE/../../scripts/lib.sh"
+# shellcheck source=e2e/lab/build.sh
+. "$HERE/build.sh"
+# shellcheck source=e2e/lab/machines.sh
+. "$HERE/machines.sh"
+# shellcheck source=e2e/lab/cluster.sh
+. "$HERE/cluster.sh"
+# shellcheck source=e2e/lab/deploy.sh
+. "$HERE/deploy.sh"
+
+is_up() { [[ -e $LAB/run/up ]] && kubectl get --raw /readyz >/dev/null 2>&1; }
+
+# The lock keeps a second command from taking a lab that is still booting for a dead one.
+lock() {
+  mkdir -p "$LAB"
+  exec 9>"$LAB/lock"
+  flock -n 9 || die "another lab command is running in $LAB"
+}
+
+# boot leaves an exit trap that stops the lab.
+boot() {
+  stop_machines
+  build_lab
+  on_exit stop_machines
+  start_machines
+  start_cluster
+  touch "$LAB/run/up"
+}
+
+usage() {
+  sed -n '5,10s/^# //p' "$0" >&2
+  exit 2
+}
+
+(($#)) || usage
+((EUID == 0)) || die "the lab needs root, for its network namespace and chroot"
+[[ $LAB == /* ]] || die "FABRICBIOS_LAB_DIR must be an absolute path, not '$LAB'"
+
+case $1 in
+  boot)
+    lock
+    is_up || boot
+    trap - EXIT
+    ;;
+  up)
+    lock
+    is_up || boot
+    deploy
+    trap - EXIT
+    step "The lab is up. Try: $0 kubectl get pods -A"
+    ;;
+  with)
+    lock
+    is_up || boot
+    deploy
+    "${@:2}" 9>&-
+    ;;
+  down)
+    lock
+    stop_machines
+    ;;
+  ssh) guest "${@:2}" ;;
+  kubectl) kubectl "${@:2}" ;;
+  fabricctl) kubectl -n fabricbios exec deploy/fabricbios-controller -c controller -- fabricctl "${@:2}" ;;
+  *) usage ;;
+esac

@@ -1,0 +1,81 @@
+# shellcheck shell=bash
+# The lab's network and its two guests. Every link, address and process lives in
+# one network namespace.
+#
+#   br0 10.77.0.0/24  eth0, virtio: the cluster, NVMe/TCP and soft-RoCE
+#   br1 10.78.0.0/24  eth1, igb: seven VFs a node
+
+in_lab() { ip netns exec "$NETNS" "$@"; }
+
+guest() {
+  [[ ${1:-} == n[12] ]] || die "name a node: ${NODES[*]}"
+  in_lab ssh -q -F none -i "$LAB/ssh-key" -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null \
+    -o ConnectTimeout=20 -o ControlMaster=auto -o ControlPath="$LAB/run/ssh-$1" -o ControlPersist=yes \
+    "root@10.77.0.1${1#n}" "${@:2}" 9>&-
+}
+
+# daemon NAME COMMAND... starts COMMAND in the lab, detached from the terminal.
+daemon() {
+  setsid --fork ip netns exec "$NETNS" "${@:2}" >"$LAB/logs/$1.log" 2>&1 </dev/null 9>&-
+}
+
+# tree_daemon NAME COMMAND... does so in the guest tree, with the lab at /lab.
+# The bind mounts stay in the mount namespace that `ip netns exec` makes.
+tree_daemon() {
+  # shellcheck disable=SC2016 # The inner shell expands these.
+  daemon "$1" sh -c 'mount --rbind /dev "$0/tree/dev" && mount --bind "$0" "$0/tree/lab" && exec chroot "$0/tree" "$@"' "$LAB" "${@:2}"
+}
+
+start_machines() {
+  step "Booting ${NODES[*]}"
+  local net node
+  rm -rf "$LAB/logs"
+  mkdir -p "$LAB"/{logs,run/share}
+  chmod 700 "$LAB/run"
+  ip netns add "$NETNS"
+  in_lab ip link set lo up
+  for net in 0 1; do
+    in_lab ip link add "br$net" up type bridge
+    in_lab ip addr add "10.$((77 + net)).0.1/24" dev "br$net"
+    for node in "${NODES[@]}"; do
+      in_lab ip tuntap add "$node-$net" mode tap
+      in_lab ip link set "$node-$net" master "br$net" up
+    done
+  done
+  for node in "${NODES[@]}"; do start_guest "$node"; done
+  for node in "${NODES[@]}"; do await 300 "$node to boot (see $LAB/logs/$node.log)" guest "$node" true; done
+}
+
+# QEMU comes from the guest tree, because versions before 8 have no igb.
+start_guest() {
+  local node=$1 n=${1#n} accel=(-accel "tcg,thread=multi" -cpu max)
+  # /dev/kvm can exist on a CPU that cannot use it.
+  if [[ -w /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo; then accel=(-accel kvm -cpu host); fi
+  tree_daemon "$node" qemu-system-x86_64 "${accel[@]}" -smp 2 -m 3G -machine q35 \
+    -nodefaults -display none -serial stdio -kernel /vmlinuz -initrd /initrd.img \
+    -append "root=/dev/vda console=ttyS0 init=/usr/local/bin/lab-init mitigations=off net.ifnames=0 quiet lab_node=$n" \
+    -drive file=/lab/disk.img,format=raw,if=none,id=disk,snapshot=on -device virtio-blk-pci,drive=disk \
+    -fsdev local,id=share,path=/lab/run/share,security_model=none -device virtio-9p-pci,fsdev=share,mount_tag=share \
+    -device virtio-rng-pci \
+    -netdev "tap,id=cluster,ifname=$node-0,script=no,downscript=no" -device "virtio-net-pci,netdev=cluster,mac=52:54:00:00:00:0$n" \
+    -device pcie-root-port,id=slot1,slot=1 \
+    -netdev "tap,id=fabric,ifname=$node-1,script=no,downscript=no" -device "igb,bus=slot1,netdev=fabric,mac=52:54:00:00:01:0$n"
+}
+
+stop_machines() {
+  if [[ -e /run/netns/$NETNS ]]; then
+    step "Stopping the lab"
+    await 30 "the lab's processes to end" kill_lab_processes
+    ip netns del "$NETNS"
+  fi
+  rm -rf --one-file-system "$LAB/run"
+}
+
+# kill_lab_processes succeeds once there is none left.
+kill_lab_processes() {
+  local pids
+  mapfile -t pids < <(ip netns pids "$NETNS")
+  ((${#pids[@]} == 0)) && return 0
+  kill -KILL "${pids[@]}"
+  return 1
+}

@@ -1,0 +1,11 @@
+provisionerImage: localhost/csi-provisioner:lab
+imagePullPolicy: Never
+# The tests' pods run on n1 and lease from n2. They freeze and restart n1's daemons.
+controller:
+  nodeSelector: {kubernetes.io/hostname: n2}
+classes:
+  rdma:
+    - {name: rdma, regionSize: 4Mi, leaseTTL: 45s}
+    - {name: rdma-keep, regionSize: 4Mi, leaseTTL: 45s, onLoss: keep}
+storageClass:
+  parameters: {pool: n2/default, leaseTTL: 45s}

@@ -1,0 +1,80 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"fabricbios.io/fabricbios/pkg/control"
+	"fabricbios.io/fabricbios/pkg/identity"
+	"fabricbios.io/fabricbios/pkg/issuer"
+)
+
+// Member is the flags with which a node's daemon joins a fabric.
+type Member struct {
+	Dev      bool
+	StateDir string
+
+	node, controller, caFile, tokenFile string
+}
+
+// AddFlags declares the flags on cmd.
+func (m *Member) AddFlags(cmd *cobra.Command, stateDir, dev string) {
+	flags := cmd.Flags()
+	flags.BoolVar(&m.Dev, "dev", false, dev)
+	flags.StringVar(&m.StateDir, "state-dir", stateDir, "`directory` for the state that must outlive the process")
+	flags.StringVar(&m.node, "node-name", "", "`name` of this node (default: the host name)")
+	flags.StringVar(&m.controller, "controller", "", "`HOST:PORT` of fabricbios-controller")
+	flags.StringVar(&m.caFile, "ca-file", "/etc/fabricbios/ca/ca.crt", "`file` with the fabric's CA certificates")
+	flags.StringVar(&m.tokenFile, "token-file", "/etc/fabricbios/token/token", "`file` with the service-account token to enrol with")
+}
+
+// Check validates the flags, makes the state directory's path absolute, and returns
+// who the daemon is to be.
+func (m *Member) Check(role identity.Role) (p identity.Principal, err error) {
+	switch {
+	case m.StateDir == "":
+		err = errors.New("--state-dir is empty; want a directory")
+	case m.Dev && m.controller != "":
+		err = errors.New("--dev runs without a controller; leave out --dev or --controller")
+	case !m.Dev && m.controller == "":
+		err = errors.New("give --controller HOST:PORT, or --dev to run without a cluster")
+	case !m.Dev:
+		err = CheckAddress("controller", m.controller)
+	}
+	if err == nil {
+		m.StateDir, err = filepath.Abs(m.StateDir)
+	}
+	if err == nil && m.node == "" {
+		m.node, err = os.Hostname()
+	}
+	if err != nil {
+		return p, err
+	}
+	p = identity.Principal{Role: role, Name: strings.ToLower(strings.TrimSpace(m.node))} // As the kubelet does.
+	if err := p.Validate(); err != nil {
+		return p, fmt.Errorf("--node-name: %w", err)
+	}
+	return p, nil
+}
+
+// Membership returns the way to enrol with the controller.
+func (m *Member) Membership(role identity.Role, log *slog.Logger) (issuer.Membership, error) {
+	var trust identity.Trust
+	certificates, err := os.ReadFile(m.caFile)
+	if err == nil {
+		trust, err = identity.ParseTrust(certificates)
+	}
+	if err != nil {
+		return issuer.Membership{}, fmt.Errorf("--ca-file: %w", err)
+	}
+	return issuer.Membership{
+		Controller: control.ControllerPeer(m.controller), Trust: trust, CredentialFile: m.tokenFile,
+		IdentityFile: filepath.Join(m.StateDir, string(role)+".pem"), Log: log,
+	}, nil
+}

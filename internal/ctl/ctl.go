@@ -1,0 +1,138 @@
+// Package ctl is the commands of fabricctl.
+package ctl
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
+
+	"fabricbios.io/fabricbios/internal/statedir"
+	"fabricbios.io/fabricbios/pkg/control"
+	"fabricbios.io/fabricbios/pkg/identity"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+const providersAtOnce = 32
+
+type options struct {
+	stateDir, output, provider string
+	timeout                    time.Duration
+}
+
+// A fabric is one run's connection to the providers.
+type fabric struct {
+	self      *identity.Self
+	client    *control.Client
+	providers []wire.Provider
+	out       io.Writer
+	json      bool
+}
+
+// Command returns the root command.
+func Command() *cobra.Command {
+	var o options
+	root := &cobra.Command{Use: "fabricctl", Short: "See and revoke fabricBIOS leases"}
+	flags := root.PersistentFlags()
+	flags.StringVar(&o.stateDir, "state-dir", string(statedir.Default), "state `directory` of fabricbios-controller or of fabricbiosd --dev")
+	flags.StringVarP(&o.output, "output", "o", "table", "table or json")
+	flags.StringVar(&o.provider, "provider", "", "ask only the provider of this `name`")
+	flags.DurationVar(&o.timeout, "timeout", 90*time.Second, "how long to wait for the providers")
+	root.AddCommand(o.leaseCommand(), o.resourceCommand(), o.auditCommand())
+	return root
+}
+
+// group returns a command that only holds others, and refuses a name that it does not have.
+func group(use, short string, commands ...*cobra.Command) *cobra.Command {
+	cmd := &cobra.Command{Use: use, Short: short, Args: cobra.ArbitraryArgs, RunE: func(cmd *cobra.Command, args []string) error {
+		if len(args) == 0 {
+			return cmd.Help()
+		}
+		return fmt.Errorf("unknown command %q\n\n%s", args[0], cmd.UsageString())
+	}}
+	cmd.AddCommand(commands...)
+	return cmd
+}
+
+// command returns a command that takes one argument for each capitalised word of use.
+func (o *options) command(use, short string, run func(*fabric, context.Context, []string) error) *cobra.Command {
+	return &cobra.Command{
+		Use: use, Short: short,
+		Args: func(cmd *cobra.Command, args []string) error {
+			if len(args) != strings.Count(use, " ") {
+				return fmt.Errorf("usage: %s", cmd.UseLine())
+			}
+			return nil
+		},
+		RunE: func(cmd *cobra.Command, args []string) error {
+			ctx, cancel := context.WithTimeout(cmd.Context(), o.timeout)
+			defer cancel()
+			f, err := o.connect(ctx, cmd.OutOrStdout())
+			if err != nil {
+				return err
+			}
+			defer f.client.Close()
+			return run(f, ctx, args)
+		},
+	}
+}
+
+func (o *options) connect(ctx context.Context, out io.Writer) (*fabric, error) {
+	format := strings.ToLower(o.output)
+	if format != "table" && format != "json" {
+		return nil, fmt.Errorf("--output is %q; want table or json", o.output)
+	}
+	if o.timeout <= 0 {
+		return nil, fmt.Errorf("--timeout is %v; want a positive duration, such as 30s", o.timeout)
+	}
+	dir := statedir.Dir(o.stateDir)
+	server, err := dir.Endpoint()
+	if err != nil {
+		return nil, err
+	}
+	self, err := dir.Operator()
+	if err != nil {
+		return nil, err
+	}
+	f := &fabric{self: self, client: control.NewClient(self), out: out, json: format == "json"}
+	known, err := control.Call(ctx, f.client, server, wire.ProviderQuery, wire.Empty{})
+	var names []string
+	for _, p := range known.Providers {
+		if names = append(names, p.Name); o.provider == "" || o.provider == p.Name {
+			f.providers = append(f.providers, p)
+		}
+	}
+	if err == nil && o.provider != "" && len(f.providers) == 0 {
+		err = fmt.Errorf("--provider is %q; the providers are %s", o.provider, strings.Join(names, ", "))
+	}
+	if err != nil {
+		f.client.Close()
+		return nil, err
+	}
+	return f, nil
+}
+
+// gather asks every provider, and returns what those that answered said along with
+// the errors of the rest.
+func gather[T any](f *fabric, ask func(wire.Provider) ([]T, error)) ([]T, error) {
+	results, errs := make([][]T, len(f.providers)), make([]error, len(f.providers))
+	var group errgroup.Group
+	group.SetLimit(providersAtOnce)
+	for i, p := range f.providers {
+		group.Go(func() error {
+			results[i], errs[i] = ask(p)
+			return nil
+		})
+	}
+	err := errors.Join(group.Wait(), errors.Join(errs...))
+	all := []T{} // Not nil, which JSON would show as null.
+	for _, result := range results {
+		all = append(all, result...)
+	}
+	return all, err
+}

@@ -1,0 +1,95 @@
+package ctl
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"fabricbios.io/fabricbios/pkg/control"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+type resourceView struct {
+	ID       wire.ResourceID `json:"id"`
+	Type     string          `json:"type,omitempty"`
+	Provider string          `json:"provider"`
+	State    string          `json:"state"`
+	Leases   uint32          `json:"leases"`
+	Capacity uint64          `json:"capacity,omitempty"`
+	Used     uint64          `json:"used,omitempty"`
+	// Reason explains FENCED and UNAVAILABLE.
+	Reason string     `json:"reason,omitempty"`
+	Fence  *fenceView `json:"fence,omitempty"`
+
+	provider wire.Provider
+}
+
+func viewResource(p wire.Provider, r wire.Resource) resourceView {
+	v := resourceView{ID: r.ID, Provider: p.Name, Leases: r.Leases, Capacity: r.Capacity, Used: r.Used, Fence: (*fenceView)(r.Fence), provider: p}
+	if r.Type != 0 {
+		v.Type = r.Type.String()
+	}
+	switch {
+	case r.Fence != nil:
+		v.State, v.Reason = "FENCED", v.Fence.String()
+	case r.Leases > 0:
+		v.State = "LEASED"
+	case r.Unavailable != "":
+		v.State, v.Reason = "UNAVAILABLE", r.Unavailable
+	default:
+		v.State = "FREE"
+	}
+	return v
+}
+
+func (o *options) resourceCommand() *cobra.Command {
+	return group("resource", "List resources and clear fences",
+		o.command("list", "List what each provider has", (*fabric).listResources),
+		o.command("remediate ID", "Tear a FENCED resource down again, and clear its fence if that is verified", (*fabric).remediate))
+}
+
+func (f *fabric) queryResources(ctx context.Context) ([]resourceView, error) {
+	return gather(f, func(p wire.Provider) (views []resourceView, _ error) {
+		err := control.Stream(ctx, f.client, control.ProviderPeer(p), wire.ResourceQuery, wire.Empty{}, func(page wire.Resources) error {
+			for _, r := range page.Resources {
+				views = append(views, viewResource(p, r))
+			}
+			return nil
+		})
+		return views, err
+	})
+}
+
+func (f *fabric) listResources(ctx context.Context, _ []string) error {
+	resources, err := f.queryResources(ctx)
+	rows := [][]string{{"PROVIDER", "ID", "TYPE", "STATE", "LEASES", "REASON"}}
+	for _, r := range resources {
+		rows = append(rows, []string{r.Provider, string(r.ID), r.Type, r.State, strconv.Itoa(int(r.Leases)), r.Reason})
+	}
+	return errors.Join(f.show(resources, rows...), err)
+}
+
+func (f *fabric) remediate(ctx context.Context, args []string) error {
+	id := wire.ResourceID(strings.TrimSpace(args[0]))
+	resources, err := f.queryResources(ctx)
+	resources = slices.DeleteFunc(resources, func(r resourceView) bool { return r.ID != id })
+	fenced := slices.DeleteFunc(slices.Clone(resources), func(r resourceView) bool { return r.Fence == nil })
+	switch {
+	case len(resources) == 0:
+		return errors.Join(fmt.Errorf("no resource %q; see fabricctl resource list", id), err)
+	case len(fenced) == 0:
+		return errors.Join(fmt.Errorf("%s is not fenced", id), err)
+	case len(fenced) > 1:
+		return fmt.Errorf("%s is fenced on %d providers; choose one with --provider", id, len(fenced))
+	}
+	r := fenced[0]
+	if _, err := control.Call(ctx, f.client, control.ProviderPeer(r.provider), wire.ResourceRemediate, wire.RemediateRequest{Resource: id}); err != nil {
+		return err
+	}
+	return f.show(map[string]any{"id": id, "provider": r.Provider}, []string{fmt.Sprintf("%s on %s is remediated and takes leases again", id, r.Provider)})
+}

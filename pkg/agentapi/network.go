@@ -1,0 +1,80 @@
+// Package agentapi is how programs on a node talk to its agent: the CNI binary
+// through agent.sock, and a pod through its lease directory.
+package agentapi
+
+import (
+	"context"
+	"encoding/base64"
+
+	"fabricbios.io/fabricbios/internal/unixsock"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+// DefaultSocket is where the chart has the agent listen for the CNI binary.
+const DefaultSocket = "/run/fabricbios/agent.sock"
+
+// An Attachment is what CNI uses to identify an interface.
+type Attachment struct {
+	Network     string `json:"network"`
+	ContainerID string `json:"containerID"`
+	Interface   string `json:"interface"`
+}
+
+// A NetworkVerb is what a NetworkRequest asks for.
+type NetworkVerb string
+
+// The verbs, after the CNI commands that send them.
+const (
+	Add    NetworkVerb = "add"
+	Del    NetworkVerb = "del"
+	Check  NetworkVerb = "check"
+	GC     NetworkVerb = "gc"
+	Status NetworkVerb = "status"
+)
+
+// A NetworkRequest is one call from the CNI binary.
+type NetworkRequest struct {
+	Verb       NetworkVerb `json:"verb"`
+	Attachment Attachment  `json:"attachment"`
+	// Lease is set with Add.
+	Lease *NetworkLease `json:"lease,omitempty"`
+	// Keep is set with GC, which releases the network's other attachments.
+	Keep []Attachment `json:"keep,omitempty"`
+}
+
+// A NetworkLease is the lease that an attachment needs. It travels as the TLVs
+// of the control protocol, so the two cannot drift apart.
+type NetworkLease struct {
+	Pod      wire.Pod           `tlv:"1"`
+	Resource wire.LocalResource `tlv:"2"`
+	Link     wire.LinkParams    `tlv:"3"`
+}
+
+// MarshalText writes the lease's TLVs in base 64.
+func (l *NetworkLease) MarshalText() ([]byte, error) {
+	tlvs, err := wire.Marshal(l)
+	return base64.StdEncoding.AppendEncode(nil, tlvs), err
+}
+
+// UnmarshalText reads what MarshalText wrote.
+func (l *NetworkLease) UnmarshalText(text []byte) error {
+	tlvs, err := base64.StdEncoding.AppendDecode(nil, text)
+	if err != nil {
+		return err
+	}
+	return wire.Unmarshal(tlvs, l)
+}
+
+// A Link is the interface of a live lease.
+type Link struct {
+	Lease wire.LeaseID `json:"lease"`
+	Index int          `json:"index"`
+	MAC   string       `json:"mac"`
+	// PCIAddress is set for a VF.
+	PCIAddress string `json:"pciAddress,omitempty"`
+}
+
+// Send makes the call. Only Add and Check return a Link.
+func (r NetworkRequest) Send(ctx context.Context, socket string) (Link, error) {
+	return unixsock.CallJSON[Link](ctx, socket, r)
+}

@@ -1,0 +1,112 @@
+// Package controller joins the fabric to Kubernetes: it knows the providers, decides
+// who gets certificates and tokens, places volumes, and acts on pods that lost a
+// lease. What it must remember is in Kubernetes; the rest it hears again.
+package controller
+
+import (
+	"context"
+	"log/slog"
+	"net/netip"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	corev1 "k8s.io/api/core/v1"
+	coreinformers "k8s.io/client-go/informers/core/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/cache"
+
+	"fabricbios.io/fabricbios/pkg/control"
+	"fabricbios.io/fabricbios/pkg/identity"
+	"fabricbios.io/fabricbios/pkg/issuer"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+// Config configures New.
+type Config struct {
+	Kube kubernetes.Interface
+	// Namespace holds the controller's own objects and the daemons' service accounts.
+	Namespace string
+	// Accounts gives the role of each service account that may enrol.
+	Accounts map[string]identity.Role
+	// Classes gives the terms of each extended resource that leases RDMA memory.
+	Classes map[string]wire.Terms
+	// Driver is the name of the CSI driver.
+	Driver string
+	CA     *identity.CA
+	// Address is the UDP address to listen on.
+	Address string
+	Log     *slog.Logger
+	// Warmup is how long after its start the controller waits to hear from every
+	// provider. The default suits their announcement interval.
+	Warmup time.Duration
+	// SweepInterval is how often unused volume leases are looked for. The default is a minute.
+	SweepInterval time.Duration
+}
+
+// A Controller serves the fabric's side of a cluster.
+type Controller struct {
+	cfg       Config
+	self      *identity.Self
+	client    *control.Client
+	server    *control.Server
+	directory *directory
+	losses    *losses
+	volumes   cache.SharedIndexInformer
+}
+
+const byHandle = "handle"
+
+// New opens the controller's socket.
+func New(ctx context.Context, cfg Config) (*Controller, error) {
+	self, err := identity.Enrol(ctx, "", cfg.CA.Trust(), cfg.CA.Enroller(identity.TheController()))
+	if err != nil {
+		return nil, err
+	}
+	server, err := control.Listen(control.ServerConfig{Address: cfg.Address, Self: self, ResetKey: cfg.CA.Secret("quic reset"), Log: cfg.Log})
+	if err != nil {
+		return nil, err
+	}
+	c := &Controller{cfg: cfg, self: self, client: control.NewClient(self), server: server}
+	c.directory = newDirectory(c.client, cfg.Warmup, cfg.Log)
+	c.losses = newLosses(cfg.Kube, c.directory, cfg.Log)
+	c.volumes = coreinformers.NewPersistentVolumeInformer(cfg.Kube, 0, cache.Indexers{byHandle: func(object any) ([]string, error) {
+		if pv, _ := object.(*corev1.PersistentVolume); pv.Spec.CSI != nil && pv.Spec.CSI.Driver == cfg.Driver {
+			return []string{pv.Spec.CSI.VolumeHandle}, nil
+		}
+		return nil, nil
+	}})
+	return c, nil
+}
+
+// Peer returns how to reach the controller from its own machine.
+func (c *Controller) Peer() control.Peer {
+	address := c.server.Address()
+	if address.Addr().IsUnspecified() {
+		address = netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), address.Port())
+	}
+	return control.ControllerPeer(address.String())
+}
+
+// Run serves until ctx ends.
+func (c *Controller) Run(ctx context.Context) error {
+	defer c.server.Close()
+	defer c.client.Close()
+	mux := new(control.Mux)
+	issuer.Issuer{CA: c.cfg.CA, Self: c.self, Policy: policy{c}, Log: c.cfg.Log}.Register(mux)
+	control.Handle(mux, wire.Announce, c.announce, identity.Provider)
+	control.Handle(mux, wire.ProviderQuery, c.providers, identity.Operator)
+
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return c.server.Serve(ctx, mux) })
+	for _, loop := range []func(context.Context){
+		c.volumes.RunWithContext, c.losses.run, c.sweep,
+		func(ctx context.Context) { c.directory.run(ctx, c.losses.add) },
+		func(ctx context.Context) { c.self.Renew(ctx, c.cfg.CA.Enroller(identity.TheController()), c.cfg.Log) },
+	} {
+		group.Go(func() error {
+			loop(ctx)
+			return nil
+		})
+	}
+	return group.Wait()
+}

@@ -1,0 +1,120 @@
+package nvmeof
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/google/uuid"
+
+	"fabricbios.io/fabricbios/internal/pace"
+	"fabricbios.io/fabricbios/pkg/host"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+const (
+	fabricsDevice = "/dev/nvme-fabrics"
+	pollInterval  = 20 * time.Millisecond
+	settleTimeout = 30 * time.Second
+)
+
+// Connect attaches an export to this machine, unless it is attached already, and
+// returns its disk. The kernel rides out an outage of the target for the given time.
+func Connect(ctx context.Context, b wire.NVMeBinding, outage time.Duration) (disk string, err error) {
+	options, err := connectOptions(b, outage)
+	if err != nil {
+		return "", err
+	}
+	// While a path of an earlier lease has the UUID, a connect succeeds and no disk appears.
+	for _, d := range disks(b.UUID) {
+		if d.nqn != b.NQN && strings.HasPrefix(d.nqn, nqnPrefix) {
+			if err := Disconnect(ctx, d.nqn); err != nil {
+				return "", err
+			}
+		}
+	}
+	if len(controllers(b.NQN)) == 0 {
+		err := host.WriteAttr(options, fabricsDevice)
+		if errors.Is(err, fs.ErrNotExist) {
+			err = fmt.Errorf("load the nvme-tcp module: %w", err)
+		}
+		if err != nil {
+			return "", fmt.Errorf("connect to %s port %d (the kernel log has the reason): %w", b.Address, b.Port, err)
+		}
+	}
+	err = settle(ctx, func() (err error) {
+		disk, err = Disk(b)
+		return err
+	})
+	return disk, err
+}
+
+func connectOptions(b wire.NVMeBinding, outage time.Duration) (string, error) {
+	address, err := netip.ParseAddr(b.Address)
+	if err != nil || address.Zone() != "" || !safeNQN.MatchString(b.NQN) || !safeNQN.MatchString(b.HostNQN) || b.Transport != wire.NVMeTCP {
+		return "", wire.Errorf(wire.Invalid, "unusable binding: %s to %q, subsystem %q, host %q", b.Transport, b.Address, b.NQN, b.HostNQN)
+	}
+	// A reconnect is how a host learns that it was cut off, so it tries each second.
+	return fmt.Sprintf("transport=%s,traddr=%s,trsvcid=%d,nqn=%s,hostnqn=%s,hostid=%s,dhchap_secret=%s,dhchap_ctrl_secret=%s,reconnect_delay=1,ctrl_loss_tmo=%d",
+		b.Transport, address, b.Port, b.NQN, b.HostNQN, uuid.UUID(b.HostID), chapSecret(b.HostKey), chapSecret(b.ControllerKey), int(outage.Seconds())+1), nil
+}
+
+// Disk returns the device node of an attached export. Names change from one
+// connection to the next, so it is looked up each time.
+func Disk(b wire.NVMeBinding) (string, error) {
+	for _, d := range disks(b.UUID) {
+		if d.nqn == b.NQN {
+			_, err := os.Stat(d.node)
+			return d.node, err
+		}
+	}
+	return "", fmt.Errorf("no disk of %s is attached", b.NQN)
+}
+
+// Disconnect deletes a subsystem's controllers, which fails any I/O that waits on
+// them. It succeeds only once they are seen to be gone.
+func Disconnect(ctx context.Context, nqn string) error {
+	return settle(ctx, func() error {
+		var errs []error
+		for _, controller := range controllers(nqn) {
+			errs = append(errs, host.WriteAttr("1", controller, "delete_controller"))
+		}
+		if left := controllers(nqn); len(left) > 0 {
+			return errors.Join(append(errs, fmt.Errorf("controller %s is still there", filepath.Base(left[0])))...)
+		}
+		return nil
+	})
+}
+
+func settle(ctx context.Context, try func() error) error {
+	ctx, cancel := context.WithTimeout(ctx, settleTimeout)
+	defer cancel()
+	return pace.Poll(ctx, pollInterval, try)
+}
+
+func controllers(nqn string) []string { return matching("/sys/class/nvme/*", attr{"subsysnqn", nqn}) }
+
+type disk struct{ node, nqn string }
+
+// disks leaves out the hidden paths, such as nvme0c0n1, that lie under a disk.
+func disks(id uuid.UUID) []disk {
+	var found []disk
+	for _, dir := range matching("/sys/block/nvme*", attr{"hidden", "0"}, attr{"uuid", id.String()}) {
+		if nqn, err := host.ReadAttr(dir, "device/subsysnqn"); err == nil {
+			found = append(found, disk{filepath.Join("/dev", filepath.Base(dir)), nqn})
+		}
+	}
+	return found
+}
+
+func matching(pattern string, attrs ...attr) []string {
+	dirs, _ := filepath.Glob(pattern) // It fails only on a bad pattern.
+	return slices.DeleteFunc(dirs, func(dir string) bool { return !has(dir, attrs...) })
+}

@@ -1,0 +1,215 @@
+// Package rdma leases regions of the provider's memory, each served by its own queue pair.
+package rdma
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"fabricbios.io/fabricbios/internal/verbs"
+	"fabricbios.io/fabricbios/pkg/lease"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+// Config configures New.
+type Config struct {
+	Ports Ports
+	// Memory is how many bytes the regions on one device may take together.
+	Memory uint64
+}
+
+// A Transport serves the resources rdma/DEVICE. Its regions die with the process.
+type Transport struct {
+	cfg Config
+
+	mu      sync.Mutex
+	regions map[wire.LeaseID]*region
+}
+
+type region struct {
+	// mu is for Fence, which may run beside a verb that is stuck.
+	mu       sync.Mutex
+	endpoint *verbs.Endpoint
+	// pd is the kernel's number for the protection domain. It cannot go while the
+	// queue pair or the region exists, and numbers are handed out in a cycle.
+	pd *uint32
+}
+
+// intent names the process whose objects a later one must see gone.
+type intent struct {
+	PID uint32 `tlv:"1"`
+}
+
+// New returns a transport with no regions.
+func New(cfg Config) *Transport { return &Transport{cfg: cfg, regions: map[wire.LeaseID]*region{}} }
+
+// NodeLocal implements lease.Transport.
+func (*Transport) NodeLocal() bool { return false }
+
+// Inventory implements lease.Transport.
+func (t *Transport) Inventory() ([]wire.Resource, error) {
+	ports, err := t.cfg.Ports.List()
+	if err == nil {
+		err = verbs.Available()
+	}
+	if err != nil {
+		return nil, err
+	}
+	resources := make([]wire.Resource, len(ports))
+	for i, port := range ports {
+		resources[i] = t.resource(port)
+	}
+	return resources, nil
+}
+
+func (t *Transport) resource(port Port) wire.Resource {
+	return wire.Resource{ID: wire.KindRDMA.Resource(port.Device), Type: wire.TypeMem, Shared: true, Capacity: t.cfg.Memory}
+}
+
+func (t *Transport) port(id wire.ResourceID) (Port, error) {
+	ports, err := t.cfg.Ports.List()
+	if err != nil {
+		return Port{}, wire.Errorf(wire.NotFound, "%w", err)
+	}
+	i := slices.IndexFunc(ports, func(p Port) bool { return p.Device == id.Name() })
+	if i < 0 {
+		return Port{}, wire.Errorf(wire.NotFound, "no RDMA device %q with an active port", id.Name())
+	}
+	return ports[i], nil
+}
+
+// Resolve implements lease.Transport.
+func (t *Transport) Resolve(id wire.ResourceID) ([]wire.Resource, error) {
+	port, err := t.port(id)
+	if err != nil {
+		return nil, err
+	}
+	return []wire.Resource{t.resource(port)}, nil
+}
+
+// Prepare implements lease.Transport.
+func (*Transport) Prepare(_ context.Context, l lease.Lease, _ wire.Params) ([]byte, error) {
+	if l.Size == 0 {
+		return nil, wire.Errorf(wire.Invalid, "a region needs a size")
+	}
+	return wire.Marshal(intent{PID: uint32(os.Getpid())})
+}
+
+// Bind registers a region. Its queue pair answers nobody until Connect.
+func (t *Transport) Bind(_ context.Context, l lease.Lease, _ wire.Params) (wire.Binding, error) {
+	port, err := t.port(l.Resource)
+	if err != nil {
+		return wire.Binding{}, err
+	}
+	e, err := verbs.Open(port.RDMAPort, int(l.Size), true)
+	if err != nil {
+		return wire.Binding{}, err
+	}
+	r := &region{endpoint: e}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	t.mu.Lock()
+	t.regions[l.ID] = r
+	t.mu.Unlock()
+
+	qp, err := t.cfg.Ports.lookUp(port.Device, nldevGetQP, object{attrPortIndex: uint32(port.Port), attrQPNumber: e.Local.QPNum})
+	pd, ok := qp[attrPDNumber]
+	if !ok {
+		return wire.Binding{}, errors.Join(errors.New("the kernel does not list the new queue pair, so its teardown could not be verified"), err)
+	}
+	r.pd = &pd
+	return wire.Binding{RDMA: &wire.RDMABinding{
+		RKey: e.RKey(), RemoteAddr: e.Addr(), Length: l.Size, Port: uint16(port.Port),
+		QPNum: e.Local.QPNum, GID: e.Local.GID, PSN: e.Local.PSN, MTU: e.Local.MTU, LID: e.Local.LID,
+	}}, nil
+}
+
+func (t *Transport) region(id wire.LeaseID) *region {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.regions[id]
+}
+
+// Connect implements lease.Connector.
+func (t *Transport) Connect(_ context.Context, l lease.Lease, peer wire.QueuePair) error {
+	r := t.region(l.ID)
+	if r == nil {
+		return wire.Errorf(wire.NotFound, "lease %s has no region", l.ID)
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.endpoint.Connect(peer)
+}
+
+// Teardown implements lease.Transport.
+func (t *Transport) Teardown(_ context.Context, l lease.Lease) error {
+	r := t.region(l.ID)
+	if r == nil {
+		return t.verifyDied(l)
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if err := r.endpoint.Close(); err != nil {
+		return err
+	}
+	if r.pd != nil {
+		pd, err := t.cfg.Ports.lookUp(l.Resource.Name(), nldevGetPD, object{attrPDNumber: *r.pd})
+		if err != nil {
+			return err
+		}
+		if pd != nil {
+			return fmt.Errorf("the kernel still lists protection domain %d", *r.pd)
+		}
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.regions, l.ID)
+	return nil
+}
+
+// verifyDied checks that the queue pair of an earlier process went with it.
+func (t *Transport) verifyDied(l lease.Lease) error {
+	var in intent
+	if err := wire.Unmarshal(l.Intent, &in); err != nil {
+		return err
+	}
+	b := l.Binding.RDMA
+	if b == nil || l.EarlierBoot || int(in.PID) == os.Getpid() { // It was never connected, or its PID has been reused.
+		return nil
+	}
+	qp, err := t.cfg.Ports.lookUp(l.Resource.Name(), nldevGetQP, object{attrPortIndex: uint32(b.Port), attrQPNumber: b.QPNum})
+	if errors.Is(err, unix.EAGAIN) { // The number is now that of a queue pair on another port.
+		return nil
+	}
+	if qp != nil && qp[attrPID] == in.PID {
+		return fmt.Errorf("process %d still has queue pair %d", in.PID, b.QPNum)
+	}
+	return err
+}
+
+// Fence implements lease.Transport. Teardown has already tried every verb that ends access.
+func (t *Transport) Fence(_ context.Context, l lease.Lease) lease.Isolation {
+	r := t.region(l.ID)
+	if r == nil {
+		return lease.Isolation{CutOff: t.verifyDied(l) == nil}
+	}
+	if !r.mu.TryLock() {
+		return lease.Isolation{}
+	}
+	defer r.mu.Unlock()
+	return lease.Isolation{CutOff: !r.endpoint.Reachable()}
+}
+
+// Recover implements lease.Transport.
+func (*Transport) Recover(_ context.Context, leases []lease.Lease) map[wire.LeaseID]error {
+	lost := map[wire.LeaseID]error{}
+	for _, l := range leases {
+		lost[l.ID] = errors.New("the region ended with the provider's last process")
+	}
+	return lost
+}

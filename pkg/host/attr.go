@@ -1,0 +1,24 @@
+package host
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"strings"
+)
+
+// ReadAttr reads an attribute in sysfs, procfs or configfs.
+func ReadAttr(path ...string) (string, error) {
+	data, err := os.ReadFile(filepath.Join(path...))
+	return strings.TrimSpace(string(data)), err
+}
+
+// WriteAttr sets an attribute, and never creates a file. Its error does not show the value.
+func WriteAttr(value string, path ...string) error {
+	f, err := os.OpenFile(filepath.Join(path...), os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	_, err = f.WriteString(value)
+	return errors.Join(err, f.Close())
+}

@@ -1,0 +1,134 @@
+package keeper
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"fabricbios.io/fabricbios/internal/pace"
+	"fabricbios.io/fabricbios/pkg/capability"
+	"fabricbios.io/fabricbios/pkg/control"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+const (
+	allocAttempts = 3
+	retryInterval = 500 * time.Millisecond
+)
+
+// A Request is a lease that an integration needs.
+type Request struct {
+	// Key names the lease on this node. Each integration has its own prefix.
+	Key    string
+	Want   wire.TokenRequest
+	Params wire.Params
+	Note   []byte
+}
+
+// Acquire returns the lease held under a key, or takes one. If it fails, whatever
+// the provider may have granted is given back, even across a restart.
+func (k *Keeper) Acquire(ctx context.Context, r Request) (Holding, error) {
+	unlock, err := k.keys.Lock(ctx, r.Key)
+	if err != nil {
+		return Holding{}, err
+	}
+	defer unlock()
+
+	switch h, ok := k.Get(r.Key); {
+	case !ok:
+	case h.Lost == 0:
+		return h, nil
+	case h.Lost == wire.ReasonRevoked && h.Serves(r.Want.Pod.UID):
+		// Its provider would refuse too, but a class may have others that know nothing of this.
+		return Holding{}, wire.Errorf(wire.Barred, "lease %s of pod %s was revoked", h.ID, r.Want.Pod)
+	default:
+		if err := k.release(ctx, r.Key); err != nil {
+			return Holding{}, err
+		}
+	}
+
+	grant, err := k.mint(ctx, r.Want)
+	if err != nil {
+		return Holding{}, err
+	}
+	e := &entry{record: record{Holding: Holding{ID: grant.id, Provider: grant.provider}, BootID: k.cfg.BootID, Token: &grant.token, Owed: true}}
+	h, err := k.alloc(ctx, e, r)
+	if err != nil {
+		k.mu.Lock()
+		defer k.mu.Unlock()
+		k.disown(e)
+		k.freeInBackground(e)
+		return Holding{}, err
+	}
+	k.cfg.Log.Info("lease acquired", "lease", h.ID, "key", h.Key, "provider", h.Provider.Name, "ttl", h.Terms.TTL)
+	return h, nil
+}
+
+type grant struct {
+	id       wire.LeaseID
+	pod      wire.Pod
+	token    wire.Signed
+	provider wire.Provider
+}
+
+func (k *Keeper) mint(ctx context.Context, want wire.TokenRequest) (grant, error) {
+	issuer := control.ProviderPeer(k.cfg.Local)
+	if want.Local == nil {
+		if k.cfg.Controller == nil {
+			return grant{}, wire.Errorf(wire.Unsupported, "this agent has no controller, so it leases only local resources")
+		}
+		issuer = *k.cfg.Controller
+	}
+	reply, err := control.Call(ctx, k.client, issuer, wire.TokenMint, want)
+	if err != nil {
+		return grant{}, fmt.Errorf("get a token: %w", err)
+	}
+	token, err := capability.Read(k.cfg.Self.Trust(), reply.Token)
+	provider := wire.Provider{Name: token.Audience, Address: reply.Address}
+	if reply.Address == "" {
+		provider.Address = issuer.Address
+	}
+	return grant{token.ID, token.Pod, reply.Token, provider}, err
+}
+
+func (k *Keeper) alloc(ctx context.Context, e *entry, r Request) (Holding, error) {
+	peer, request := control.ProviderPeer(e.Holding.Provider), wire.AllocRequest{Token: *e.Token, Params: r.Params}
+	if err := k.update(e, func() { k.byID[e.Holding.ID] = e }); err != nil {
+		return Holding{}, err
+	}
+
+	sent := time.Now() // Of the first attempt: any of them may be the one that was granted.
+	reply, err := control.Call(ctx, k.client, peer, wire.LeaseAlloc, request)
+	for n := 1; n < allocAttempts && errors.Is(err, wire.Unavailable) && pace.Sleep(ctx, retryInterval); n++ {
+		reply, err = control.Call(ctx, k.client, peer, wire.LeaseAlloc, request)
+	}
+	if err != nil {
+		return Holding{}, err
+	}
+	terms := reply.Lease.Terms
+	if took := time.Since(sent); took >= terms.TTL+terms.Grace {
+		return Holding{}, wire.Errorf(wire.Unavailable, "the grant took %v, longer than the leaseTTL of %v", took.Round(time.Millisecond), terms.TTL)
+	}
+
+	var h Holding
+	err = k.update(e, func() {
+		if e.Holding.Lost == 0 {
+			e.Holding.Key, e.Holding.Note = r.Key, r.Note
+			e.Holding.Pods, e.Holding.Terms, e.Holding.Binding = reply.Lease.Pods, terms, reply.Binding
+			e.Token, e.Owed, k.byKey[r.Key] = nil, false, e
+			k.hold(e, sent)
+		}
+		h = e.Holding
+	})
+	return h, errors.Join(err, h.Err())
+}
+
+// update changes an entry and syncs it.
+func (k *Keeper) update(e *entry, change func()) error {
+	k.mu.Lock()
+	change()
+	wait := k.save(e)
+	k.mu.Unlock()
+	return wait()
+}

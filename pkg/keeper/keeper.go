@@ -1,0 +1,204 @@
+// Package keeper is the holder's side of a lease. One Keeper serves every
+// integration on a node: it acquires, renews, notices a loss, and resumes after a restart.
+package keeper
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"fabricbios.io/fabricbios/internal/keylock"
+	"fabricbios.io/fabricbios/internal/pace"
+	"fabricbios.io/fabricbios/pkg/control"
+	"fabricbios.io/fabricbios/pkg/identity"
+	"fabricbios.io/fabricbios/pkg/store"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+const bucket = "holdings"
+
+// Config configures Open.
+type Config struct {
+	Self *identity.Self
+	// Local is this node's own provider.
+	Local wire.Provider
+	// Controller mints the tokens for everything else. It is nil without a cluster.
+	Controller *control.Peer
+	Store      *store.DB
+	// BootID names this boot. Leases of an earlier one are freed, as their users are gone.
+	BootID [16]byte
+	Log    *slog.Logger
+}
+
+// A Holding is a lease as its holder knows it.
+type Holding struct {
+	// Key is the name that an integration gave the lease.
+	Key      string        `tlv:"1"`
+	ID       wire.LeaseID  `tlv:"2"`
+	Provider wire.Provider `tlv:"3"`
+	Pods     []wire.Pod    `tlv:"4"`
+	Terms    wire.Terms    `tlv:"5"`
+	Binding  wire.Binding  `tlv:"6"`
+	// Note is the integration's own, and is stored with the lease.
+	Note []byte `tlv:"7"`
+	// Lost is zero while the lease is held. A loss is final.
+	Lost wire.Reason `tlv:"8"`
+}
+
+// Serves reports whether a pod is on the lease.
+func (h Holding) Serves(podUID string) bool {
+	return slices.ContainsFunc(h.Pods, func(p wire.Pod) bool { return p.UID == podUID })
+}
+
+// Err returns nil while the lease is held, and otherwise why it is not.
+func (h Holding) Err() error {
+	if h.Lost == 0 {
+		return nil
+	}
+	return wire.Errorf(wire.LeaseEnded, "%s (%s)", h.ID, h.Lost)
+}
+
+// A record is the stored form of a holding. It has no Key until the grant is
+// answered, and none after Release.
+type record struct {
+	Holding Holding  `tlv:"1"`
+	BootID  [16]byte `tlv:"2"`
+	// Token is kept until the grant is answered.
+	Token *wire.Signed `tlv:"3"`
+	// Owed says that the provider has yet to hear LEASE_FREE.
+	Owed bool `tlv:"4"`
+}
+
+type entry struct {
+	record
+	renewAt time.Time
+	expiry  *time.Timer // nil unless the lease is held
+}
+
+// A Keeper holds a node's leases. mu guards every entry and is never held across
+// a request or a wait for the disk. Operations on one key take turns.
+type Keeper struct {
+	cfg    Config
+	client *control.Client
+	ctx    context.Context // ends at Close
+	cancel context.CancelFunc
+	work   sync.WaitGroup
+	keys   keylock.Locks
+
+	mu        sync.Mutex
+	byID      map[wire.LeaseID]*entry
+	byKey     map[string]*entry
+	sessions  map[wire.Provider]*session
+	listeners []pace.Wakeup
+}
+
+// Open resumes the stored leases.
+func Open(cfg Config) (*Keeper, error) {
+	k := &Keeper{
+		cfg: cfg, client: control.NewClient(cfg.Self),
+		byID: map[wire.LeaseID]*entry{}, byKey: map[string]*entry{}, sessions: map[wire.Provider]*session{},
+	}
+	err := cfg.Store.Each(bucket, func(value []byte) error {
+		e := new(entry)
+		err := wire.Unmarshal(value, &e.record)
+		k.byID[e.Holding.ID] = e
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	k.ctx, k.cancel = context.WithCancel(context.Background())
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for _, e := range k.byID {
+		k.resume(e)
+	}
+	return k, nil
+}
+
+func (k *Keeper) resume(e *entry) {
+	if e.BootID != k.cfg.BootID {
+		e.Holding.Key, e.Owed = "", true
+	}
+	if e.Holding.Key != "" {
+		k.byKey[e.Holding.Key] = e
+	}
+	switch {
+	case e.Owed:
+		k.freeInBackground(e)
+	case e.Holding.Lost == 0:
+		// Renewals are not stored, so assume the latest deadline possible and ask at
+		// once. The provider's deadline is the one that cuts access off.
+		k.hold(e, time.Now())
+		e.renewAt = time.Now()
+	}
+}
+
+// Close stops renewing. The leases stay held for the next Open.
+func (k *Keeper) Close() {
+	k.mu.Lock()
+	k.cancel()
+	for _, e := range k.byID {
+		k.stopHolding(e)
+	}
+	k.mu.Unlock()
+	k.work.Wait()
+	k.client.Close()
+}
+
+// spawn runs fn in the background unless the keeper is closed. The caller holds mu.
+func (k *Keeper) spawn(fn func()) {
+	if k.ctx.Err() == nil {
+		k.work.Go(fn)
+	}
+}
+
+// save submits an entry, or its removal if nothing more is to be done about it. The caller holds mu.
+func (k *Keeper) save(e *entry) (wait func() error) {
+	id := e.Holding.ID
+	change := store.Change{Bucket: bucket, Key: id[:]}
+	if e.Holding.Key == "" && !e.Owed {
+		delete(k.byID, id)
+		return k.cfg.Store.Submit(change)
+	}
+	var err error
+	if change.Value, err = wire.Marshal(e.record); err != nil {
+		return func() error { return fmt.Errorf("store lease %s: %w", id, err) }
+	}
+	return k.cfg.Store.Submit(change)
+}
+
+// Get returns the lease under a key, held or lost.
+func (k *Keeper) Get(key string) (Holding, bool) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if e, ok := k.byKey[key]; ok {
+		return e.Holding, true
+	}
+	return Holding{}, false
+}
+
+// List returns the leases, held or lost, whose keys have a prefix.
+func (k *Keeper) List(prefix string) []Holding {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	var holdings []Holding
+	for key, e := range k.byKey {
+		if strings.HasPrefix(key, prefix) {
+			holdings = append(holdings, e.Holding)
+		}
+	}
+	return holdings
+}
+
+// Losses returns a channel that receives after one or more leases were lost.
+func (k *Keeper) Losses() <-chan struct{} {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.listeners = append(k.listeners, pace.NewWakeup())
+	return k.listeners[len(k.listeners)-1]
+}

@@ -1,0 +1,157 @@
+package lease
+
+import (
+	"cmp"
+	"context"
+	"errors"
+
+	"fabricbios.io/fabricbios/pkg/audit"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+// Alloc grants the lease of a verified token. A repeat gets the same answer while
+// the lease lives, and wire.Replayed afterwards.
+func (t *Table) Alloc(ctx context.Context, token wire.Token, params wire.Params) (wire.AllocReply, error) {
+	e, err := t.admit(token, params)
+	if err != nil {
+		return wire.AllocReply{}, err
+	}
+	if err := t.await(ctx, e.bound); err != nil {
+		return wire.AllocReply{}, err
+	}
+	if e.bindErr != nil {
+		// Wait for the undo, so that the caller's next attempt does not meet this one.
+		return wire.AllocReply{}, errors.Join(e.bindErr, t.await(ctx, e.settled))
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if _, err := t.findActive(token.Holder, token.ID); err != nil {
+		return wire.AllocReply{}, err
+	}
+	return wire.AllocReply{Lease: e.Lease, Binding: e.Binding}, nil
+}
+
+// admit returns the token's entry, and starts its grant if it is new.
+func (t *Table) admit(token wire.Token, params wire.Params) (*entry, error) {
+	transport, candidates, resolveErr := t.resolve(token)
+
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if e, ok := t.entries[token.ID]; ok {
+		if e.Lease.State > wire.StateActive {
+			return nil, wire.Errorf(wire.Replayed, "its lease %s has ended (%s)", token.ID, e.Lease.Reason)
+		}
+		return t.findHeld(token.Holder, token.ID)
+	}
+	if err := cmp.Or(t.checkBar(token.Pod, token.Resource), resolveErr); err != nil {
+		return nil, err
+	}
+	resource, err := t.pick(token, candidates)
+	if err != nil {
+		return nil, err
+	}
+	e := t.enter(token, resource, wire.StateBinding)
+	t.occupy(e)
+	t.spawn(func() { t.grant(e, transport, params) })
+	return e, nil
+}
+
+func (t *Table) resolve(token wire.Token) (Transport, []wire.Resource, error) {
+	transport, err := t.transport(token.Resource)
+	if err != nil {
+		return nil, nil, err
+	}
+	if transport.NodeLocal() && token.Holder != t.cfg.Node {
+		return nil, nil, wire.Errorf(wire.Forbidden, "only the agent of %q may lease its %s", t.cfg.Node, token.Resource)
+	}
+	candidates, err := transport.Resolve(token.Resource)
+	return transport, candidates, err
+}
+
+// enter puts a token on record. The caller holds mu.
+func (t *Table) enter(token wire.Token, resource wire.Resource, state wire.State) *entry {
+	now := t.cfg.Clock.Now()
+	e := newEntry(record{
+		Lease: wire.Lease{
+			ID: token.ID, Type: resource.Type, Resource: resource.ID, Holder: token.Holder,
+			Pods: []wire.Pod{token.Pod}, Terms: token.Terms, State: state, GrantedAt: now.Wall,
+		},
+		Asked: token.Resource, TokenExpiry: token.NotAfter,
+	})
+	e.setDeadline(now.Add(token.Terms.TTL))
+	t.entries[token.ID] = e
+	return e
+}
+
+// grant takes a lease from BINDING to ACTIVE, or hands it to teardown. It goes on
+// when its caller gives up, so that a retry finds the outcome.
+func (t *Table) grant(e *entry, transport Transport, params wire.Params) {
+	defer close(e.bound)
+	err := t.prepare(e, transport, params)
+	if err == nil {
+		err = t.bind(e, transport, params)
+	}
+	if err != nil {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		e.bindErr = err
+		t.end(e, wire.ReasonFailed, "", err.Error())
+	}
+}
+
+func (t *Table) prepare(e *entry, transport Transport, params wire.Params) error {
+	intent, err := call(t, e, func(ctx context.Context, l Lease) ([]byte, error) {
+		return transport.Prepare(ctx, l, params)
+	})
+	if err != nil {
+		return err
+	}
+	return t.whileBinding(e, func() { e.Prepared, e.Intent = true, intent })
+}
+
+func (t *Table) bind(e *entry, transport Transport, params wire.Params) error {
+	binding, err := call(t, e, func(ctx context.Context, l Lease) (wire.Binding, error) {
+		// A teardown that had its turn already must not be followed by a bind.
+		if err := t.checkState(e, wire.StateBinding); err != nil {
+			return wire.Binding{}, err
+		}
+		return transport.Bind(ctx, l, params)
+	})
+	if err != nil {
+		return err
+	}
+	var bound audit.Record
+	err = t.whileBinding(e, func() {
+		e.Binding, e.Lease.State = binding, wire.StateActive
+		e.setDeadline(t.cfg.Clock.Now().Add(e.Lease.Terms.TTL))
+		t.schedule(e, e.cutOffAt())
+		t.notify(e)
+		bound = t.event(audit.Bind, e, "", "")
+	})
+	if err != nil {
+		return err
+	}
+	return t.cfg.Audit.Write(bound)
+}
+
+// whileBinding applies a change and syncs it, unless the lease has begun to end.
+func (t *Table) whileBinding(e *entry, change func()) error {
+	t.mu.Lock()
+	if e.Lease.State != wire.StateBinding {
+		defer t.mu.Unlock()
+		return e.errEnded()
+	}
+	change()
+	wait := t.save(e.record)
+	t.mu.Unlock()
+	return wait()
+}
+
+func (t *Table) checkState(e *entry, want wire.State) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if e.Lease.State != want {
+		return e.errEnded()
+	}
+	return nil
+}

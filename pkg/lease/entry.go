@@ -1,0 +1,139 @@
+package lease
+
+import (
+	"slices"
+	"time"
+
+	"fabricbios.io/fabricbios/pkg/audit"
+	"fabricbios.io/fabricbios/pkg/store"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+const (
+	leaseBucket = "leases"
+	barBucket   = "bars"
+)
+
+// A record is the stored form of a lease. Its slices and pointers are replaced,
+// never written through, so a copy is safe to read without the lock.
+type record struct {
+	Lease wire.Lease `tlv:"1"`
+	// Asked is the token's resource, which may be a set that Lease.Resource was picked from.
+	Asked       wire.ResourceID `tlv:"2"`
+	TokenExpiry time.Time       `tlv:"3"`
+	// Deadline is as of the last sync. Renewals since then are in the deadline file.
+	Deadline store.Instant `tlv:"4"`
+	// Prepared says that Bind may have been called.
+	Prepared bool         `tlv:"5"`
+	Intent   []byte       `tlv:"6"`
+	Binding  wire.Binding `tlv:"7"`
+}
+
+type entry struct {
+	record
+
+	turn    chan struct{} // held during a transport call
+	bound   chan struct{} // closed when the grant has succeeded or failed
+	bindErr error
+	settled chan struct{} // closed when ENDED or the fence is on disk
+
+	due      time.Duration // boot time of the next timer
+	position int           // in Table.timers, or -1
+}
+
+func newEntry(r record) *entry {
+	return &entry{
+		record: r, position: -1,
+		turn: make(chan struct{}, 1), bound: make(chan struct{}), settled: make(chan struct{}),
+	}
+}
+
+func (e *entry) cutOffAt() store.Instant { return e.Deadline.Add(e.Lease.Terms.Grace) }
+
+func (e *entry) setDeadline(deadline store.Instant) {
+	e.Deadline, e.Lease.ExpiresAt = deadline, deadline.Wall
+}
+
+func (e *entry) errEnded() error {
+	return wire.Errorf(wire.LeaseEnded, "%s (%s)", e.Lease.ID, e.Lease.Reason)
+}
+
+// A bar keeps a pod from a resource after a revocation.
+type bar struct {
+	PodUID   string          `tlv:"1"`
+	Resource wire.ResourceID `tlv:"2"`
+}
+
+// bars covers the set that was asked for too, or a pod would just be given its next member.
+func (r *record) bars() []bar {
+	var bars []bar
+	for _, pod := range r.Lease.Pods {
+		bars = append(bars, bar{pod.UID, r.Lease.Resource}, bar{pod.UID, r.Asked})
+	}
+	return slices.Compact(bars)
+}
+
+// impose enforces bars at once, and submits them. The caller holds mu.
+func (t *Table) impose(bars []bar) (wait func() error) {
+	var changes []store.Change
+	for _, b := range bars {
+		t.bars[b] = true
+		value, err := wire.Marshal(b)
+		if err != nil {
+			return func() error { return err }
+		}
+		changes = append(changes, store.Change{Bucket: barBucket, Key: value, Value: value})
+	}
+	return t.cfg.Store.Submit(changes...)
+}
+
+// save submits a record. The caller holds mu.
+func (t *Table) save(r record) (wait func() error) {
+	value, err := wire.Marshal(r)
+	if err != nil {
+		return func() error { return err }
+	}
+	return t.cfg.Store.Submit(store.Change{Bucket: leaseBucket, Key: r.Lease.ID[:], Value: value})
+}
+
+// event describes something that is happening to a lease now. The caller holds mu.
+func (t *Table) event(event audit.Event, e *entry, actor, detail string) audit.Record {
+	return audit.Record{
+		Time: t.cfg.Clock.Now().Wall, Event: event, Actor: actor, Detail: detail,
+		Holder: e.Lease.Holder, Lease: e.Lease.ID, Resource: e.Lease.Resource, Pods: e.Lease.Pods,
+	}
+}
+
+// find returns a lease on record. The caller holds mu.
+func (t *Table) find(id wire.LeaseID) (*entry, error) {
+	e, ok := t.entries[id]
+	if !ok {
+		return nil, wire.Errorf(wire.NotFound, "no lease %s", id)
+	}
+	return e, nil
+}
+
+// findHeld returns a lease of the given holder. The caller holds mu.
+func (t *Table) findHeld(holder string, id wire.LeaseID) (*entry, error) {
+	e, err := t.find(id)
+	if err == nil && e.Lease.Holder != holder {
+		return nil, wire.Errorf(wire.NotHolder, "lease %s is not held by %q", id, holder)
+	}
+	return e, err
+}
+
+// findActive returns a lease that its holder may use now. The caller holds mu.
+func (t *Table) findActive(holder string, id wire.LeaseID) (*entry, error) {
+	e, err := t.findHeld(holder, id)
+	if err != nil {
+		return nil, err
+	}
+	t.expireIfDue(e)
+	switch {
+	case e.Lease.State == wire.StateBinding:
+		return nil, wire.Errorf(wire.Unavailable, "lease %s is still binding", id)
+	case e.Lease.State > wire.StateActive:
+		return nil, e.errEnded()
+	}
+	return e, nil
+}

@@ -1,0 +1,169 @@
+package lease
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+// usage counts the leases on a resource that have not ENDED.
+type usage struct {
+	leases uint32
+	size   uint64
+	// latest is the only lease, on a resource that is not shared.
+	latest *entry
+}
+
+func (t *Table) occupy(e *entry) {
+	u := t.usage[e.Lease.Resource]
+	t.usage[e.Lease.Resource] = usage{u.leases + 1, u.size + e.Lease.Terms.Size, e}
+}
+
+func (t *Table) vacate(e *entry) {
+	if u := t.usage[e.Lease.Resource]; u.leases > 1 {
+		t.usage[e.Lease.Resource] = usage{u.leases - 1, u.size - e.Lease.Terms.Size, u.latest}
+	} else {
+		delete(t.usage, e.Lease.Resource)
+	}
+}
+
+// pick returns the first candidate that can take the token's lease. The caller holds mu.
+func (t *Table) pick(token wire.Token, candidates []wire.Resource) (wire.Resource, error) {
+	var refusal error
+	for _, r := range candidates {
+		if refusal = t.checkBar(token.Pod, r.ID); refusal == nil {
+			refusal = t.checkVacancy(r, token.Terms.Size)
+		}
+		if refusal == nil {
+			return r, nil
+		}
+	}
+	if len(candidates) == 1 {
+		return wire.Resource{}, refusal
+	}
+	return wire.Resource{}, wire.Errorf(wire.Exhausted, "none of the %d resources in %s is free", len(candidates), token.Resource)
+}
+
+func (t *Table) checkBar(pod wire.Pod, resource wire.ResourceID) error {
+	if t.bars[bar{pod.UID, resource}] {
+		return wire.Errorf(wire.Barred, "pod %s may not lease %s again", pod, resource)
+	}
+	return nil
+}
+
+func (t *Table) checkVacancy(r wire.Resource, size uint64) error {
+	u, fence := t.usage[r.ID], t.fenceOn(r.ID)
+	switch {
+	case fence != nil:
+		return wire.Errorf(wire.Fenced, "%s takes no lease until it is remediated: %s", fence.Resource, fence.Cause)
+	case t.locked[r.ID]:
+		return wire.Errorf(wire.Held, "%s is being changed", r.ID)
+	case !r.Shared && u.leases > 0:
+		l := u.latest.Lease
+		return wire.Errorf(wire.Held, "%s is held by %s under lease %s (%s)", r.ID, l.Holder, l.ID, l.State)
+	case r.Unavailable != "":
+		return wire.Errorf(wire.Exhausted, "%s: %s", r.ID, r.Unavailable)
+	case r.Shared && (u.size > r.Capacity || size > r.Capacity-u.size):
+		return wire.Errorf(wire.Exhausted, "%s has %d of %d bytes leased, and %d more do not fit", r.ID, u.size, r.Capacity, size)
+	}
+	return nil
+}
+
+// fenceOn returns a fence that covers a resource. The caller holds mu.
+func (t *Table) fenceOn(resource wire.ResourceID) (fence *wire.Fence) {
+	for e := range t.fenced {
+		if !e.fences(resource) && !e.fences(resource.Kind().Resource()) {
+			continue
+		}
+		if fence == nil || fence.CutOff { // Report the worst of several.
+			fence = e.Lease.Fence
+		}
+	}
+	return fence
+}
+
+func (e *entry) fences(resource wire.ResourceID) bool { return e.Lease.Fence.Resource == resource }
+
+// WhileVacant runs fn while no lease is, or can be, on a resource.
+func (t *Table) WhileVacant(resource wire.ResourceID, fn func() error) error {
+	t.mu.Lock()
+	if err := t.checkVacancy(wire.Resource{ID: resource}, 0); err != nil {
+		t.mu.Unlock()
+		return err
+	}
+	t.locked[resource] = true
+	t.mu.Unlock()
+	defer func() {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		delete(t.locked, resource)
+	}()
+	return fn()
+}
+
+// Resources returns the inventory, sorted, with each resource's use and fence. What
+// is leased or fenced is listed even if its transport no longer finds it, and a
+// transport that cannot list its resources appears as its kind, with the reason.
+func (t *Table) Resources() []wire.Resource {
+	all := map[wire.ResourceID]wire.Resource{}
+	for kind, transport := range t.cfg.Transports {
+		inventory, err := transport.Inventory()
+		if err != nil {
+			inventory = append(inventory, wire.Resource{ID: kind.Resource(), Unavailable: err.Error()})
+		}
+		for _, r := range inventory {
+			all[r.ID] = r
+		}
+	}
+
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	include := func(id wire.ResourceID, e *entry) {
+		if _, ok := all[id]; !ok {
+			all[id] = wire.Resource{ID: id, Type: e.Lease.Type}
+		}
+	}
+	for id, u := range t.usage {
+		include(id, u.latest)
+	}
+	for e := range t.fenced {
+		include(e.Lease.Fence.Resource, e)
+	}
+	resources := make([]wire.Resource, 0, len(all))
+	for _, id := range slices.Sorted(maps.Keys(all)) {
+		r := all[id]
+		r.Leases, r.Used, r.Fence = t.usage[id].leases, t.usage[id].size, t.fenceOn(id)
+		resources = append(resources, r)
+	}
+	return resources
+}
+
+// Remediate tears down again every lease behind a resource's fence. The fence
+// clears only if all of them are verified.
+func (t *Table) Remediate(resource wire.ResourceID, actor string) error {
+	t.mu.Lock()
+	fence := t.fenceOn(resource)
+	var behind []*entry
+	for e := range t.fenced {
+		if fence != nil && (e.fences(resource) || e.fences(resource.Kind().Resource())) {
+			behind = append(behind, e)
+		}
+	}
+	t.mu.Unlock()
+	if fence == nil {
+		return wire.Errorf(wire.NotFound, "%s is not fenced", resource)
+	}
+	var errs []error
+	for _, e := range behind {
+		if err := t.remediate(e, actor); err != nil {
+			errs = append(errs, fmt.Errorf("lease %s: %w", e.Lease.ID, err))
+		}
+	}
+	if len(errs) > 0 {
+		return wire.Errorf(wire.Fenced, "%s stays fenced: %w", resource, errors.Join(errs...))
+	}
+	return nil
+}

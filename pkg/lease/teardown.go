@@ -1,0 +1,168 @@
+package lease
+
+import (
+	"context"
+	"strings"
+	"sync"
+	"time"
+
+	"fabricbios.io/fabricbios/internal/pace"
+	"fabricbios.io/fabricbios/pkg/audit"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+const (
+	storeRetry = time.Second
+	maxCause   = 1024
+)
+
+// finish takes an ENDING lease to ENDED, or fences it. logStart runs beside the
+// teardown, because a cut-off does not wait for the audit log's disk either.
+func (t *Table) finish(e *entry, logStart func()) {
+	var started sync.WaitGroup
+	started.Go(logStart)
+	defer started.Wait()
+
+	err := t.teardown(e)
+	if t.ctx.Err() != nil {
+		return // The next Open resumes from the store.
+	}
+	outcome, commit := audit.Teardown, t.markEnded
+	var detail string
+	if err != nil {
+		outcome, commit, detail = audit.Fence, t.saveFence, t.fence(e, err)
+	}
+	t.mu.Lock()
+	done := t.event(outcome, e, "", detail)
+	t.mu.Unlock()
+
+	for err := commit(e); err != nil; err = commit(e) {
+		t.cfg.Log.Error("cannot store the end of a lease; its resource stays held", "lease", e.Lease.ID, "err", err)
+		if !pace.Sleep(t.ctx, storeRetry) {
+			return
+		}
+	}
+	started.Wait()
+	t.log(done)
+	close(e.settled)
+}
+
+func (t *Table) teardown(e *entry) error {
+	if !e.Prepared { // Fixed once the lease is ENDING.
+		return nil
+	}
+	transport, err := t.transport(e.Lease.Resource)
+	if err != nil {
+		return err
+	}
+	slots := t.teardowns[e.Lease.Resource.Kind()]
+	slots <- struct{}{}
+	defer func() { <-slots }()
+	_, err = call(t, e, func(ctx context.Context, l Lease) (struct{}, error) {
+		return struct{}{}, transport.Teardown(ctx, l)
+	})
+	return err
+}
+
+// markEnded frees the resource of a lease whose teardown was verified. The
+// resource is held until the disk has that, so a crash cannot revive this lease
+// beside its successor.
+func (t *Table) markEnded(e *entry) error {
+	t.mu.Lock()
+	ended := e.record
+	ended.Lease.State, ended.Lease.Fence = wire.StateEnded, nil
+	ended.Intent, ended.Binding = nil, wire.Binding{}
+	wait := t.save(ended)
+	t.mu.Unlock()
+	if err := wait(); err != nil {
+		return err
+	}
+	t.clearDeadline(e.Lease.ID)
+
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	e.Lease.State, e.Lease.Fence, e.Intent, e.Binding = wire.StateEnded, nil, nil, wire.Binding{}
+	delete(t.fenced, e)
+	t.vacate(e)
+	t.scheduleForgetting(e)
+	t.notify(e)
+	return nil
+}
+
+// fence closes the resource to new leases at once, has the transport isolate it,
+// and describes the outcome.
+func (t *Table) fence(e *entry, cause error) string {
+	fence := wire.Fence{Resource: e.Lease.Resource, Cause: cause.Error(), Since: t.cfg.Clock.Now().Wall}
+	if len(fence.Cause) > maxCause {
+		fence.Cause = strings.ToValidUTF8(fence.Cause[:maxCause], "")
+	}
+	t.mu.Lock()
+	e.Lease.Fence, t.fenced[e] = &fence, true
+	t.mu.Unlock()
+
+	cutOff := t.isolate(e)
+	t.cfg.Log.Error("teardown failed; resource fenced", "lease", e.Lease.ID, "resource", fence.Resource, "cutOff", cutOff, "err", cause)
+	if cutOff {
+		return "cut-off confirmed; " + fence.Cause
+	}
+	return "cut-off NOT confirmed; " + fence.Cause
+}
+
+func (t *Table) isolate(e *entry) (cutOff bool) {
+	isolation, err := within(t.ctx, t.cfg.StepTimeout, func(ctx context.Context) (Isolation, error) {
+		transport, err := t.transport(e.Lease.Resource)
+		if err != nil {
+			return Isolation{}, err
+		}
+		return transport.Fence(ctx, t.forTransport(e)), nil
+	})
+	if err != nil {
+		t.cfg.Log.Error("cannot isolate a fenced resource", "lease", e.Lease.ID, "err", err)
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	fence := *e.Lease.Fence
+	if fence.CutOff = isolation.CutOff; isolation.WholeKind {
+		fence.Resource = e.Lease.Resource.Kind().Resource()
+	}
+	e.Lease.Fence = &fence
+	t.notify(e)
+	return fence.CutOff
+}
+
+func (t *Table) saveFence(e *entry) error {
+	t.mu.Lock()
+	wait := t.save(e.record)
+	t.mu.Unlock()
+	return wait()
+}
+
+func (t *Table) remediate(e *entry, actor string) error {
+	// Until the lease settles, Fence may still be running and would undo the remediation.
+	if err := t.await(t.ctx, e.settled); err != nil {
+		return err
+	}
+	_, err := call(t, e, func(ctx context.Context, l Lease) (struct{}, error) {
+		// After a rival remediation, the resource may have a new holder.
+		if t.checkState(e, wire.StateEnding) != nil {
+			return struct{}{}, nil
+		}
+		transport, err := t.transport(l.Resource)
+		if err == nil {
+			err = transport.Teardown(ctx, l)
+		}
+		if err == nil {
+			err = t.markEnded(e)
+		}
+		return struct{}{}, err
+	})
+	detail := "fence cleared"
+	if err != nil {
+		detail = "failed: " + err.Error()
+	}
+	t.mu.Lock()
+	attempt := t.event(audit.Remediate, e, actor, detail)
+	t.mu.Unlock()
+	t.log(attempt)
+	return err
+}

@@ -1,0 +1,125 @@
+package lease
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+// A Transport makes and unmakes the kernel objects behind one kind of resource.
+//
+// The table never overlaps two calls for one lease, except that Fence may run
+// beside a call that is stuck. A call that outlasts its context is abandoned and
+// counts as failed.
+type Transport interface {
+	// Inventory lists what the machine has.
+	Inventory() ([]wire.Resource, error)
+
+	// Resolve returns the resources that could serve a token's resource, best first.
+	Resolve(wire.ResourceID) ([]wire.Resource, error)
+
+	// Prepare checks a request and returns what Teardown will need to undo it. That
+	// is stored before Bind is called. Prepare changes nothing.
+	Prepare(context.Context, Lease, wire.Params) (intent []byte, err error)
+
+	// Bind gives the holder access. If it fails, Teardown follows.
+	Bind(context.Context, Lease, wire.Params) (wire.Binding, error)
+
+	// Teardown ends access, however much of Bind happened, and returns nil only
+	// once it has read that back from the kernel. Remediation is a later Teardown.
+	Teardown(context.Context, Lease) error
+
+	// Fence does what it can to isolate a lease whose Teardown failed.
+	Fence(context.Context, Lease) Isolation
+
+	// Recover is given the active leases after a restart, and returns why each one
+	// that cannot go on must end. It rebuilds only bindings of an earlier boot.
+	Recover(context.Context, []Lease) map[wire.LeaseID]error
+
+	// NodeLocal reports whether the holder is on the provider's machine. Only that
+	// machine's agent may take such a lease, and a reboot ends it.
+	NodeLocal() bool
+}
+
+// A Connector is a Transport whose binding is completed by LEASE_BIND.
+type Connector interface {
+	Connect(context.Context, Lease, wire.QueuePair) error
+}
+
+// A Lease is what a Transport is told about one.
+type Lease struct {
+	ID       wire.LeaseID
+	Resource wire.ResourceID
+	Size     uint64
+	Intent   []byte
+	// Binding is zero if Bind never returned.
+	Binding wire.Binding
+	// EarlierBoot says that the machine has rebooted since the lease was bound.
+	EarlierBoot bool
+}
+
+// Isolation is the outcome of Transport.Fence.
+type Isolation struct {
+	// CutOff says that the holder's access was seen to end.
+	CutOff bool
+	// WholeKind widens the fence to every resource of the transport.
+	WholeKind bool
+}
+
+// within runs fn, and stops waiting for it after limit or when ctx ends: a call
+// into the kernel can block for good.
+func within[T any](ctx context.Context, limit time.Duration, fn func(context.Context) (T, error)) (T, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("not finished after %v: %w", limit, context.DeadlineExceeded))
+	defer cancel()
+	type result struct {
+		value T
+		err   error
+	}
+	done := make(chan result, 1)
+	go func() {
+		value, err := fn(ctx)
+		done <- result{value, err}
+	}()
+	select {
+	case r := <-done:
+		return r.value, r.err
+	case <-ctx.Done():
+		var zero T
+		return zero, context.Cause(ctx)
+	}
+}
+
+// call runs one transport call for a lease, after any earlier one has really returned.
+func call[T any](t *Table, e *entry, fn func(context.Context, Lease) (T, error)) (T, error) {
+	return within(t.ctx, t.cfg.StepTimeout, func(ctx context.Context) (zero T, _ error) {
+		select {
+		case e.turn <- struct{}{}:
+			defer func() { <-e.turn }()
+		case <-ctx.Done():
+		}
+		if ctx.Err() != nil {
+			return zero, context.Cause(ctx)
+		}
+		return fn(ctx, t.forTransport(e))
+	})
+}
+
+func (t *Table) forTransport(e *entry) Lease {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return Lease{
+		ID: e.Lease.ID, Resource: e.Lease.Resource, Size: e.Lease.Terms.Size,
+		Intent: e.Intent, Binding: e.Binding,
+		EarlierBoot: e.Deadline.BootID != t.cfg.Clock.Now().BootID,
+	}
+}
+
+func (t *Table) transport(resource wire.ResourceID) (Transport, error) {
+	transport, ok := t.cfg.Transports[resource.Kind()]
+	if !ok {
+		return nil, wire.Errorf(wire.NotFound, "this provider has no resources of kind %q", resource.Kind())
+	}
+	return transport, nil
+}

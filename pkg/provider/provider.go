@@ -1,0 +1,118 @@
+// Package provider is fabricbiosd: the control protocol's handlers over one
+// machine's lease table and dataplanes.
+package provider
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"fabricbios.io/fabricbios/internal/atomicfile"
+	"fabricbios.io/fabricbios/pkg/audit"
+	"fabricbios.io/fabricbios/pkg/lease"
+	"fabricbios.io/fabricbios/pkg/store"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+// Config configures Open.
+type Config struct {
+	// Name is the provider's name, and that of its node.
+	Name       string
+	StateDir   string
+	Transports map[wire.Kind]lease.Transport
+	Volumes    Volumes
+	Clock      lease.Clock
+	Log        *slog.Logger
+	// StepTimeout bounds each bind and teardown. The default is 30 s.
+	StepTimeout time.Duration
+}
+
+// Volumes is the storage behind the volume transport.
+type Volumes interface {
+	Pools() []wire.Pool
+	Create(ctx context.Context, name wire.VolumeName, size uint64) (wire.Volume, error)
+	Delete(wire.VolumeName) error
+	Stat(wire.VolumeName) (wire.Volume, error)
+	MarkFormatted(wire.VolumeName) error
+}
+
+// A Provider is the sole authority over its machine's resources.
+type Provider struct {
+	cfg     Config
+	table   *lease.Table
+	audit   *audit.Log
+	closers []io.Closer
+}
+
+// Open recovers the leases in the state directory and starts to expire them. That
+// needs no identity, so leases end on time even while enrolment is failing.
+func Open(cfg Config) (_ *Provider, err error) {
+	p := &Provider{cfg: cfg}
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, p.Close())
+		}
+	}()
+	if err := os.MkdirAll(cfg.StateDir, 0o700); err != nil {
+		return nil, err
+	}
+	db, err := store.Open(p.path("leases.db")) // First, because it locks the directory.
+	if err != nil {
+		return nil, err
+	}
+	p.closers = append(p.closers, db)
+	deadlines, err := store.OpenDeadlines(p.path("deadlines"))
+	if err != nil {
+		return nil, err
+	}
+	p.closers = append(p.closers, deadlines)
+	if p.audit, err = audit.Open(p.path("audit.jsonl"), cfg.Name); err != nil {
+		return nil, err
+	}
+	p.closers = append(p.closers, p.audit)
+	p.table, err = lease.Open(lease.Config{
+		Node: cfg.Name, Transports: cfg.Transports, Store: db, Deadlines: deadlines,
+		Clock: cfg.Clock, Audit: p.audit, Log: cfg.Log, StepTimeout: cfg.StepTimeout,
+	})
+	if err != nil {
+		return nil, err
+	}
+	return p, nil
+}
+
+func (p *Provider) path(name string) string { return filepath.Join(p.cfg.StateDir, name) }
+
+// Close stops the provider. Its leases stay bound for the next Open.
+func (p *Provider) Close() (err error) {
+	if p.table != nil {
+		p.table.Close()
+	}
+	for _, c := range slices.Backward(p.closers) {
+		err = errors.Join(err, c.Close())
+	}
+	return err
+}
+
+// resetKey returns the QUIC stateless-reset key, which is made once.
+func (p *Provider) resetKey() (key [32]byte, _ error) {
+	path := p.path("reset.key")
+	stored, err := os.ReadFile(path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		rand.Read(key[:])
+		return key, atomicfile.Write(path, key[:], 0o600)
+	case err != nil:
+		return key, err
+	case len(stored) != len(key):
+		return key, fmt.Errorf("%s is damaged; remove it to have a new one made", path)
+	}
+	return [32]byte(stored), nil
+}

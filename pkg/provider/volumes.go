@@ -1,0 +1,45 @@
+package provider
+
+import (
+	"context"
+
+	"fabricbios.io/fabricbios/pkg/identity"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+func (s *Server) createVolume(ctx context.Context, _ identity.Principal, v wire.Volume) (wire.Volume, error) {
+	defer s.changed.Ring()
+	return s.cfg.Volumes.Create(ctx, v.Name, v.Size)
+}
+
+func (s *Server) deleteVolume(_ context.Context, _ identity.Principal, name wire.VolumeName) (wire.Empty, error) {
+	defer s.changed.Ring()
+	return wire.Empty{}, s.table.WhileVacant(name.Resource(), func() error { return s.cfg.Volumes.Delete(name) })
+}
+
+func (s *Server) queryVolume(_ context.Context, agent identity.Principal, r wire.LeaseRef) (wire.Volume, error) {
+	name, err := s.leasedVolume(agent, r.Lease)
+	if err != nil {
+		return wire.Volume{}, err
+	}
+	return s.cfg.Volumes.Stat(name)
+}
+
+func (s *Server) markVolume(_ context.Context, agent identity.Principal, r wire.LeaseRef) (wire.Empty, error) {
+	name, err := s.leasedVolume(agent, r.Lease)
+	if err != nil {
+		return wire.Empty{}, err
+	}
+	return wire.Empty{}, s.cfg.Volumes.MarkFormatted(name)
+}
+
+func (s *Server) leasedVolume(agent identity.Principal, id wire.LeaseID) (wire.VolumeName, error) {
+	l, err := s.table.Active(agent.Name, id)
+	if err != nil {
+		return wire.VolumeName{}, err
+	}
+	if l.Resource.Kind() != wire.KindVolume {
+		return wire.VolumeName{}, wire.Errorf(wire.Invalid, "lease %s is on %s, which is not a volume", id, l.Resource)
+	}
+	return wire.ParseVolumeName(l.Resource.Name())
+}

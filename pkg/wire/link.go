@@ -1,0 +1,46 @@
+package wire
+
+// Params is what a holder adds to a token's terms in LEASE_ALLOC.
+type Params struct {
+	Link *LinkParams `tlv:"0x0580"`
+}
+
+// LinkParams says where a provider is to put a network interface, and how to set it up.
+type LinkParams struct {
+	// Netns is the path of the pod's network namespace on the provider's own machine.
+	Netns string `tlv:"1"`
+	Name  string `tlv:"2"`
+	// MAC and MTU are left to the kernel when unset.
+	MAC     *[6]byte      `tlv:"3"`
+	MTU     uint32        `tlv:"4"`
+	VF      VFSettings    `tlv:"5"`
+	Macvlan MacvlanParams `tlv:"6"`
+}
+
+// VFSettings are applied on the physical function. A nil field is left as it is.
+type VFSettings struct {
+	MAC        *[6]byte `tlv:"1"`
+	VLAN       *VLAN    `tlv:"2"`
+	SpoofCheck *bool    `tlv:"3"`
+	Trust      *bool    `tlv:"4"`
+	// LinkState is one of the kernel's IFLA_VF_LINK_STATE values.
+	LinkState *uint8 `tlv:"5"`
+	// MinRate and MaxRate are in Mbit/s, and zero means no limit.
+	MinRate *uint32 `tlv:"6"`
+	MaxRate *uint32 `tlv:"7"`
+}
+
+// A VLAN is the tag that a NIC adds to a VF's frames. ID 0 means none.
+type VLAN struct {
+	ID  uint16 `tlv:"1"`
+	QoS uint8  `tlv:"2"`
+	// EtherType is 0x8100 for 802.1Q or 0x88a8 for 802.1ad.
+	EtherType uint16 `tlv:"3"`
+}
+
+// MacvlanParams configure a macvlan interface.
+type MacvlanParams struct {
+	// Mode is "bridge", "private", "vepa" or "passthru". Empty means "bridge".
+	Mode           string `tlv:"1"`
+	BroadcastQueue uint32 `tlv:"2"`
+}

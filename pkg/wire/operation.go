@@ -1,0 +1,49 @@
+package wire
+
+// An Opcode identifies an operation in a frame header.
+type Opcode uint16
+
+// An Operation is an opcode that knows the types of its request and its replies.
+type Operation[Request, Reply any] Opcode
+
+// Operations served by a provider.
+const (
+	LeaseAlloc      Operation[AllocRequest, AllocReply] = 0x0101
+	LeaseRenew      Operation[RenewRequest, RenewReply] = 0x0102
+	LeaseFree       Operation[FreeRequest, Empty]       = 0x0103
+	LeaseQuery      Operation[QueryRequest, Leases]     = 0x0104
+	LeaseBind       Operation[BindRequest, Empty]       = 0x0105
+	LeaseWatch      Operation[Empty, LeaseEvents]       = 0x0106
+	LeaseJoin       Operation[JoinRequest, Empty]       = 0x0107
+	LeaseLeave      Operation[LeaveRequest, Empty]      = 0x0108
+	RevokeBroadcast Operation[Signed, Lease]            = 0x0110
+
+	ResourceQuery     Operation[Empty, Resources]        = 0x0201
+	ResourceRemediate Operation[RemediateRequest, Empty] = 0x0202
+	AuditQuery        Operation[Empty, AuditChunk]       = 0x0203
+
+	VolumeCreate Operation[Volume, Volume]    = 0x0301
+	VolumeDelete Operation[VolumeName, Empty] = 0x0302
+	VolumeQuery  Operation[LeaseRef, Volume]  = 0x0303
+	VolumeMark   Operation[LeaseRef, Empty]   = 0x0304
+)
+
+// Operations served by the controller. A provider also serves TokenMint, to its
+// own node's agent, and ProviderQuery.
+const (
+	Enrol         Operation[EnrolRequest, EnrolReply] = 0x0401
+	TokenMint     Operation[TokenRequest, TokenReply] = 0x0402
+	Announce      Operation[Signed, Empty]            = 0x0403
+	ProviderQuery Operation[Empty, Providers]         = 0x0404
+)
+
+var opcodeNames = []string{
+	LeaseAlloc: "LEASE_ALLOC", LeaseRenew: "LEASE_RENEW", LeaseFree: "LEASE_FREE", LeaseQuery: "LEASE_QUERY",
+	LeaseBind: "LEASE_BIND", LeaseWatch: "LEASE_WATCH", LeaseJoin: "LEASE_JOIN", LeaseLeave: "LEASE_LEAVE",
+	RevokeBroadcast: "REVOKE_BROADCAST", ResourceQuery: "RESOURCE_QUERY", ResourceRemediate: "RESOURCE_REMEDIATE",
+	AuditQuery: "AUDIT_QUERY", VolumeCreate: "VOLUME_CREATE", VolumeDelete: "VOLUME_DELETE",
+	VolumeQuery: "VOLUME_QUERY", VolumeMark: "VOLUME_MARK",
+	Enrol: "ENROL", TokenMint: "TOKEN_MINT", Announce: "ANNOUNCE", ProviderQuery: "PROVIDER_QUERY",
+}
+
+func (o Opcode) String() string { return enumName(opcodeNames, o) }

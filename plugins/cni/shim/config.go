@@ -1,0 +1,156 @@
+package shim
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"fabricbios.io/fabricbios/internal/strict"
+	"fabricbios.io/fabricbios/pkg/agentapi"
+	"fabricbios.io/fabricbios/pkg/host"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+// config is every key that ADD accepts. A key that it does not know is an error,
+// so that a typo cannot leave a setting such as spoofchk at its default.
+type config struct {
+	DeviceID string `json:"deviceID"`
+	PF       string `json:"pf"`
+	Master   string `json:"master"`
+
+	LeaseTTL    string `json:"leaseTTL"`
+	OnLoss      string `json:"onLoss"`
+	AgentSocket string `json:"agentSocket"`
+	MAC         string `json:"mac"`
+	MTU         int    `json:"mtu"`
+
+	VLAN      *int   `json:"vlan"`
+	VLANQoS   *int   `json:"vlanQoS"`
+	VLANProto string `json:"vlanProto"`
+	SpoofChk  string `json:"spoofchk"`
+	Trust     string `json:"trust"`
+	LinkState string `json:"link_state"`
+	MinTxRate *int   `json:"min_tx_rate"`
+	MaxTxRate *int   `json:"max_tx_rate"`
+
+	Mode       string `json:"mode"`
+	BCQueueLen int    `json:"bcqueuelen"`
+
+	// These are CNI's own and Multus's, and are read elsewhere or not at all.
+	CNIVersion    json.RawMessage `json:"cniVersion"`
+	CNIVersions   json.RawMessage `json:"cniVersions"`
+	Name          json.RawMessage `json:"name"`
+	Type          json.RawMessage `json:"type"`
+	IPAM          json.RawMessage `json:"ipam"`
+	DNS           json.RawMessage `json:"dns"`
+	Capabilities  json.RawMessage `json:"capabilities"`
+	RuntimeConfig json.RawMessage `json:"runtimeConfig"`
+	Args          json.RawMessage `json:"args"`
+	PrevResult    json.RawMessage `json:"prevResult"`
+	PCIBusID      json.RawMessage `json:"pciBusID"`
+}
+
+// environment is CNI_ARGS. The field names are the keys.
+type environment struct {
+	types.CommonArgs
+	K8S_POD_UID, K8S_POD_NAMESPACE, K8S_POD_NAME, MAC types.UnmarshallableString //nolint:revive,staticcheck // See above.
+}
+
+// parseLease turns an ADD's inputs into the lease to ask for, less the namespace and interface.
+func parseLease(stdin []byte, cniArgs, containerID string) (*agentapi.NetworkLease, error) {
+	var c config
+	if err := strict.Unmarshal(stdin, &c); err != nil {
+		return nil, err
+	}
+	env := environment{CommonArgs: types.CommonArgs{IgnoreUnknown: true}}
+	if err := types.LoadArgs(cniArgs, &env); err != nil {
+		return nil, fmt.Errorf("CNI_ARGS: %w", err)
+	}
+	// A pod's annotation can set runtimeConfig, so a deviceID there is not believed.
+	var runtime struct{ MAC string }
+	if len(c.RuntimeConfig) > 0 && json.Unmarshal(c.RuntimeConfig, &runtime) != nil {
+		return nil, fmt.Errorf("runtimeConfig is %.80s; want an object whose mac is a string", c.RuntimeConfig)
+	}
+
+	var v values
+	l := &agentapi.NetworkLease{
+		Pod:  wire.Pod{UID: cmp.Or(string(env.K8S_POD_UID), containerID), Namespace: string(env.K8S_POD_NAMESPACE), Name: string(env.K8S_POD_NAME)},
+		Link: wire.LinkParams{MAC: v.mac(cmp.Or(runtime.MAC, string(env.MAC), c.MAC)), MTU: *v.number("mtu", &c.MTU, 65535)},
+	}
+	resource, err := c.resource()
+	if err != nil {
+		return nil, err
+	}
+	vf, macvlan := c.vfSettings(&v), c.macvlanParams(&v)
+	switch {
+	case resource.Kind() == wire.KindMacvlan && vf != wire.VFSettings{}:
+		v.fail("vlan, vlanQoS, spoofchk, trust, link_state and the rates are for a VF; with master, the keys are mode, mtu, mac and bcqueuelen")
+	case resource.Kind() == wire.KindMacvlan:
+		l.Link.Macvlan = macvlan
+	case macvlan != wire.MacvlanParams{}:
+		v.fail("mode and bcqueuelen are for a macvlan, which master asks for")
+	default:
+		vf.MAC = l.Link.MAC
+		l.Link.VF = vf
+	}
+	terms, err := wire.ParseTerms(c.LeaseTTL, c.OnLoss)
+	l.Resource = wire.LocalResource{Resource: resource, Terms: terms}
+	return l, cmp.Or(v.err, err)
+}
+
+func (c config) resource() (wire.ResourceID, error) {
+	deviceID, pf, master := strings.TrimSpace(c.DeviceID), strings.TrimSpace(c.PF), strings.TrimSpace(c.Master)
+	switch {
+	case deviceID != "" && pf == "" && master == "":
+		address, err := wire.ParsePCIAddress(deviceID)
+		if err != nil {
+			return "", fmt.Errorf("deviceID: %w", err)
+		}
+		return wire.KindVF.Resource(address.String()), nil
+	case pf != "" && deviceID == "" && master == "":
+		return wire.KindVF.Resource(pf), host.ValidateLinkName("pf", pf)
+	case master != "" && deviceID == "" && pf == "":
+		return wire.KindMacvlan.Resource(master), host.ValidateLinkName("master", master)
+	default:
+		return "", errors.New("set exactly one of deviceID (that VF), pf (any free VF of that NIC) and master (a macvlan on that link)")
+	}
+}
+
+func (c config) vfSettings(v *values) wire.VFSettings {
+	onOff := func(key, text string) *bool {
+		if choice := v.choice(key, text, "off", "on"); choice != nil {
+			return new(*choice == 1)
+		}
+		return nil
+	}
+	s := wire.VFSettings{
+		SpoofCheck: onOff("spoofchk", c.SpoofChk), Trust: onOff("trust", c.Trust),
+		LinkState: v.choice("link_state", c.LinkState, "auto", "enable", "disable"), // In the kernel's order.
+		MinRate:   v.number("min_tx_rate", c.MinTxRate, 1<<30), MaxRate: v.number("max_tx_rate", c.MaxTxRate, 1<<30),
+	}
+	if s.MinRate != nil && s.MaxRate != nil && *s.MaxRate != 0 && *s.MinRate > *s.MaxRate {
+		v.fail("min_tx_rate is %d; want at most max_tx_rate, %d", *s.MinRate, *s.MaxRate)
+	}
+	id, qos := v.number("vlan", c.VLAN, 4094), *cmp.Or(v.number("vlanQoS", c.VLANQoS, 7), new(uint32))
+	proto := *cmp.Or(v.choice("vlanProto", c.VLANProto, "802.1q", "802.1ad"), new(uint8))
+	if (id == nil || *id == 0) && (qos != 0 || proto != 0) {
+		v.fail("vlanQoS and vlanProto need a vlan from 1 to 4094")
+	}
+	if id != nil {
+		s.VLAN = &wire.VLAN{ID: uint16(*id), QoS: uint8(qos), EtherType: []uint16{0x8100, 0x88a8}[proto]}
+	}
+	return s
+}
+
+func (c config) macvlanParams(v *values) wire.MacvlanParams {
+	params := wire.MacvlanParams{BroadcastQueue: *v.number("bcqueuelen", &c.BCQueueLen, 1<<30)}
+	modes := []string{"bridge", "private", "vepa", "passthru"}
+	if choice := v.choice("mode", c.Mode, modes...); choice != nil {
+		params.Mode = modes[*choice]
+	}
+	return params
+}

@@ -1,0 +1,170 @@
+package csi
+
+import (
+	"cmp"
+	"context"
+	"log/slog"
+	"strings"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+	"k8s.io/mount-utils"
+
+	"fabricbios.io/fabricbios/internal/keylock"
+	"fabricbios.io/fabricbios/pkg/dataplane/nvmeof"
+	"fabricbios.io/fabricbios/pkg/keeper"
+	"fabricbios.io/fabricbios/pkg/kube"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+const (
+	keyPrefix    = "csi/"
+	leaveTimeout = 5 * time.Second
+	reapInterval = time.Minute
+)
+
+// NodeConfig configures RunNode.
+type NodeConfig struct {
+	Name    string
+	Version string
+	Keeper  *keeper.Keeper
+	Kubelet kube.Kubelet
+	Log     *slog.Logger
+}
+
+// The kubelet repeats calls, and takes most errors as final. So each call of the
+// node service brings the volume to the state asked for from wherever it is, and a
+// failed stage leaves nothing behind.
+type nodeService struct {
+	csi.UnimplementedNodeServer
+	NodeConfig
+	mounter mount.Interface
+	locks   keylock.Locks
+}
+
+// RunNode serves the kubelet until ctx ends.
+func RunNode(ctx context.Context, cfg NodeConfig) error {
+	s := &nodeService{NodeConfig: cfg, mounter: mount.NewWithoutSystemd("")}
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error {
+		return cfg.Kubelet.ServeCSI(ctx, DriverName, func(server *grpc.Server) {
+			csi.RegisterIdentityServer(server, identityService{version: cfg.Version})
+			csi.RegisterNodeServer(server, s)
+		})
+	})
+	for losses := cfg.Keeper.Losses(); ctx.Err() == nil; {
+		s.disconnectLost(ctx)
+		select {
+		case <-ctx.Done():
+		case <-losses:
+		case <-time.After(reapInterval):
+		}
+	}
+	return group.Wait()
+}
+
+// disconnectLost is what makes a pod's I/O fail, rather than hang, when its lease
+// is lost and the provider cannot be reached.
+func (s *nodeService) disconnectLost(ctx context.Context) {
+	for _, h := range s.Keeper.List(keyPrefix) {
+		if h.Lost == 0 {
+			continue
+		}
+		if err := nvmeof.Disconnect(ctx, h.Binding.NVMe.NQN); err != nil {
+			s.Log.Warn("cannot disconnect a volume whose lease is lost", "lease", h.ID, "err", err)
+		}
+	}
+}
+
+func (s *nodeService) NodeGetInfo(context.Context, *csi.NodeGetInfoRequest) (*csi.NodeGetInfoResponse, error) {
+	return &csi.NodeGetInfoResponse{NodeId: s.Name}, nil
+}
+
+func (*nodeService) NodeGetCapabilities(context.Context, *csi.NodeGetCapabilitiesRequest) (*csi.NodeGetCapabilitiesResponse, error) {
+	reply := new(csi.NodeGetCapabilitiesResponse)
+	for _, rpc := range []csi.NodeServiceCapability_RPC_Type{
+		csi.NodeServiceCapability_RPC_STAGE_UNSTAGE_VOLUME, csi.NodeServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER,
+	} {
+		reply.Capabilities = append(reply.Capabilities, &csi.NodeServiceCapability{
+			Type: &csi.NodeServiceCapability_Rpc{Rpc: &csi.NodeServiceCapability_RPC{Type: rpc}},
+		})
+	}
+	return reply, nil
+}
+
+// onVolume runs fn for a volume, unless the request has a fault.
+func (s *nodeService) onVolume(id string, fault error, fn func(wire.VolumeHandle) error) error {
+	handle, err := parseHandle(id)
+	if err := cmp.Or(required("volume_id", id), fault, err); err != nil {
+		return grpcError(err)
+	}
+	return exclusively(&s.locks, id, func() error { return fn(handle) })
+}
+
+func (s *nodeService) NodeStageVolume(ctx context.Context, r *csi.NodeStageVolumeRequest) (*csi.NodeStageVolumeResponse, error) {
+	fault := cmp.Or(required("staging_target_path", r.GetStagingTargetPath()), checkCapabilities(r.GetVolumeCapability()))
+	return &csi.NodeStageVolumeResponse{}, s.onVolume(r.GetVolumeId(), fault, func(handle wire.VolumeHandle) error {
+		_, _, err := s.stage(ctx, wire.TokenRequest{Volume: &handle}, r.GetStagingTargetPath(), r.GetVolumeCapability())
+		return err
+	})
+}
+
+func (s *nodeService) NodeUnstageVolume(ctx context.Context, r *csi.NodeUnstageVolumeRequest) (*csi.NodeUnstageVolumeResponse, error) {
+	fault := required("staging_target_path", r.GetStagingTargetPath())
+	return &csi.NodeUnstageVolumeResponse{}, s.onVolume(r.GetVolumeId(), fault, func(handle wire.VolumeHandle) error {
+		return s.unstage(ctx, handle, r.GetStagingTargetPath())
+	})
+}
+
+// NodePublishVolume stages again if it must: when a replacement pod comes before
+// the old one is gone, the kubelet takes the dead mount of a lost lease as staged.
+func (s *nodeService) NodePublishVolume(ctx context.Context, r *csi.NodePublishVolumeRequest) (*csi.NodePublishVolumeResponse, error) {
+	staging, capability, about := r.GetStagingTargetPath(), r.GetVolumeCapability(), r.GetVolumeContext()
+	pod := wire.Pod{UID: about["csi.storage.k8s.io/pod.uid"], Namespace: about["csi.storage.k8s.io/pod.namespace"], Name: about["csi.storage.k8s.io/pod.name"]}
+	fault := cmp.Or(required("staging_target_path", staging), required("target_path", r.GetTargetPath()), checkCapabilities(capability))
+	return &csi.NodePublishVolumeResponse{}, s.onVolume(r.GetVolumeId(), fault, func(handle wire.VolumeHandle) error {
+		want := wire.TokenRequest{Volume: &handle, Pod: pod}
+		h, disk, err := s.stage(ctx, want, staging, capability)
+		if err == nil && pod.UID != "" {
+			err = s.Keeper.Join(ctx, h, want)
+		}
+		if err != nil {
+			return err
+		}
+		options := []string{"bind"}
+		if r.GetReadonly() || capability.GetAccessMode().GetMode() == csi.VolumeCapability_AccessMode_SINGLE_NODE_READER_ONLY {
+			options = append(options, "ro")
+		}
+		return s.mount(staging, r.GetTargetPath(), disk, options)
+	})
+}
+
+func (s *nodeService) NodeUnpublishVolume(ctx context.Context, r *csi.NodeUnpublishVolumeRequest) (*csi.NodeUnpublishVolumeResponse, error) {
+	target := r.GetTargetPath()
+	return &csi.NodeUnpublishVolumeResponse{}, s.onVolume(r.GetVolumeId(), required("target_path", target), func(handle wire.VolumeHandle) error {
+		if err := unmountAndRemove(target); err != nil {
+			return err
+		}
+		s.leave(ctx, handle, target)
+		return nil
+	})
+}
+
+// leave takes the pod that owns a target path off a shared lease. If that fails,
+// the lease lists a pod that is gone, which harms nothing.
+func (s *nodeService) leave(ctx context.Context, handle wire.VolumeHandle, target string) {
+	ctx, cancel := context.WithTimeout(ctx, leaveTimeout)
+	defer cancel()
+	h, _ := s.Keeper.Get(key(handle))
+	for _, pod := range h.Pods {
+		if len(h.Pods) > 1 && strings.Contains(target, "/pods/"+pod.UID+"/") {
+			if err := s.Keeper.Leave(ctx, h, pod.UID); err != nil {
+				s.Log.Warn("cannot take a pod off its lease", "lease", h.ID, "pod", pod, "err", err)
+			}
+		}
+	}
+}
+
+func key(handle wire.VolumeHandle) string { return keyPrefix + handle.String() }
