@@ -6,7 +6,7 @@ HELM_VERSION=4.2.0
 KUBERNETES_PROGRAMS=(kube-apiserver kube-controller-manager kube-scheduler kube-proxy kubelet kubectl)
 GUEST_PACKAGES=linux-image-amd64,qemu-system-x86,kmod,udev,iproute2,iputils-ping,nftables,iptables,\
 conntrack,procps,util-linux,mount,e2fsprogs,nvme-cli,rdma-core,ibverbs-utils,ibverbs-providers,\
-containerd,runc,containernetworking-plugins,etcd-server,pciutils,busybox-static,openssh-server
+containerd,crun,containernetworking-plugins,etcd-server,pciutils,busybox-static,openssh-server
 
 # cached NAME INPUTS FUNCTION runs FUNCTION unless it has already finished with the same INPUTS.
 cached() {
@@ -25,6 +25,7 @@ build_lab() {
   cached kubernetes "$KUBERNETES_VERSION $HELM_VERSION ${FABRICBIOS_KUBERNETES_DIR:-}" fetch_kubernetes
   cached tree "$GUEST_PACKAGES" build_tree
   cached disk "$(cat "$LAB"/{kubernetes,tree}.stamp "$HERE"/guest/*)" build_disk
+  cached initrd "$(cat "$LAB/tree.stamp" "$HERE/guest/initrd-init"; declare -f build_initrd)" build_initrd
 }
 
 fetch_kubernetes() {
@@ -81,5 +82,21 @@ build_disk() {
   install -D -m 644 "$HERE/guest/containerd.toml" "$tree/etc/containerd/config.toml"
   install -m 644 "$HERE/guest/kubelet.yaml" "$tree/etc/"
   : >"$tree/etc/resolv.conf"
-  mke2fs -q -t ext4 -E lazy_itable_init=0 -d "$tree" "$LAB/disk.img" 12G
+  mke2fs -q -t ext4 -E lazy_itable_init=0 -d "$tree" "$LAB/disk.img" 12G >/dev/null
+}
+
+# Debian's initrd takes half a minute to unpack and run under emulation. This one
+# has only the modules that mount the disk, numbered in the order that they load.
+build_initrd() {
+  local root=$LAB/initrd kernel module n=10
+  kernel=$(basename "$LAB"/tree/usr/lib/modules/*)
+  rm -rf "$root" && mkdir -p "$root"/{dev,root}
+  install "$LAB/tree/usr/bin/busybox" "$root/busybox"
+  install "$HERE/guest/initrd-init" "$root/init"
+  while read -r module; do
+    "$root/busybox" xzcat "$LAB/tree$module" >"$root/$n.ko"
+    n=$((n + 1))
+  done < <(chroot "$LAB/tree" modprobe -S "$kernel" --show-depends -a virtio_pci virtio_blk ext4 |
+    awk '$1 == "insmod" && !seen[$2]++ {print $2}')
+  (cd "$root" && find . | ./busybox cpio -o -H newc >"$LAB/initrd.img")
 }

@@ -42,7 +42,11 @@ start_cluster() {
     --service-account-private-key-file "$key" --root-ca-file "$crt" --flex-volume-plugin-dir "$LAB/run/flex"
   daemon scheduler "$bin/kube-scheduler" "${common[@]}"
 
-  pack_busybox
-  for node in "${NODES[@]}"; do guest "$node" "setsid --fork lab-join >/var/log/lab-join.log 2>&1 </dev/null"; done
-  await 300 "the nodes to be Ready" kubectl wait --timeout 5s --for condition=Ready "${NODES[@]/#/node/}"
+  for node in "${NODES[@]}"; do
+    await 300 "$node to boot (see $LAB/logs/$node.log)" guest "$node" true
+    guest "$node" "setsid --fork lab-join >/var/log/lab-join.log 2>&1 </dev/null"
+  done
+  await 300 "the nodes to be Ready" kubectl wait --timeout 20s --for create --for condition=Ready "${NODES[@]/#/node/}"
+  # Pods then run on n1 unless they insist, and their I/O crosses to n2.
+  kubectl taint node n2 lab=provider:NoSchedule >/dev/null
 }

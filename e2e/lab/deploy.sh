@@ -1,73 +1,9 @@
 # shellcheck shell=bash
-# Packs this checkout into images and installs the chart. The lab can pull
-# nothing, so it assembles each image from files.
-
-# pack_image NAME REFERENCE COMMAND DIRECTORY... writes share/NAME.tar, one layer a directory.
-pack_image() {
-  local name=$1 reference=$2 command=$3 work=$LAB/run/image directory sum sums=() layers=()
-  rm -rf "$work" && mkdir "$work"
-  for directory in "${@:4}"; do
-    tar -C "$directory" --sort=name --mtime=@0 --owner=0 --group=0 -cf "$work/layer" .
-    sum=$(sha256sum <"$work/layer" | cut -c1-64)
-    mv "$work/layer" "$work/$sum.tar"
-    sums+=("\"sha256:$sum\"") layers+=("\"$sum.tar\"")
-  done
-  local IFS=,
-  cat >"$work/config.json" <<JSON
-{"architecture": "amd64", "os": "linux", "rootfs": {"type": "layers", "diff_ids": [${sums[*]}]},
- "config": {"Cmd": $command, "Env": ["PATH=/usr/local/bin:/usr/sbin:/usr/bin:/bin"]}}
-JSON
-  echo "[{\"Config\": \"config.json\", \"RepoTags\": [\"$reference\"], \"Layers\": [${layers[*]}]}]" >"$work/manifest.json"
-  (cd "$work" && tar --mtime=@0 -cf "$LAB/run/share/$name.tar" -- *)
-}
-
-# The examples' busybox also serves as the pause image.
-pack_busybox() {
-  local root=$LAB/run/busybox
-  install -D "$LAB/tree/usr/bin/busybox" "$root/bin/busybox"
-  chroot "$root" /bin/busybox --install -s /bin
-  pack_image busybox docker.io/library/busybox:1.37 '["sleep", "inf"]' "$root"
-}
-
-# stage_tools DIRECTORY copies the programs that the Dockerfile installs, with their libraries.
-stage_tools() {
-  mkdir -p "$1"/{etc,tmp,usr/{bin,sbin,lib,lib64}}
-  ln -sf usr/{bin,sbin,lib,lib64} "$1/"
-  chroot "$LAB/tree" bash -e -c '
-    lib=/usr/lib/x86_64-linux-gnu
-    files=(/usr/bin/{sh,mount,umount} /usr/sbin/{mkfs.ext4,modprobe} $lib/libibverbs.so.1 $lib/libibverbs/librxe-*.so
-      $lib/{libdl.so.2,libpthread.so.0,liblzma.so.5,libzstd.so.1})
-    { printf "%s\n" "${files[@]}" /etc/mke2fs.conf /etc/libibverbs.d/rxe.driver
-      ldd "${files[@]}" | grep -oE "/lib\S+ \(" | sed "s| ($||; s|^|/usr|"
-    } | sort -u | tar -ch --hard-dereference -T - 2>/dev/null' | tar -x -C "$1"
-}
-
-# load_image NAME imports share/NAME.tar on every node, unless they already have it.
-load_image() {
-  local sum node pid pids=()
-  sum=$(sha256sum <"$LAB/run/share/$1.tar")
-  [[ -e $LAB/run/$1.loaded && $(<"$LAB/run/$1.loaded") == "$sum" ]] && return
-  for node in "${NODES[@]}"; do
-    guest "$node" ctr -n k8s.io images import "/share/$1.tar" >/dev/null &
-    pids+=($!)
-  done
-  for pid in "${pids[@]}"; do wait "$pid"; done
-  echo "$sum" >"$LAB/run/$1.loaded"
-}
+# Installs the chart, with the images that build_images made.
 
 deploy() {
-  step "Building the product and csi-provisioner (about 8 minutes, once)"
-  local stage=$LAB/run/stage
-  make -s -C "$REPO" build BIN="$stage/product/usr/local/bin"
-  CGO_ENABLED=0 go -C "$REPO/e2e/tools" build -trimpath -ldflags '-s -w' -o "$stage/provisioner/" tool
-
-  step "Loading the images"
-  [[ -d $stage/tools ]] || stage_tools "$stage/tools"
-  pack_image fabricbios docker.io/library/fabricbios:0.1.0 null "$stage/tools" "$stage/product"
-  pack_image provisioner localhost/csi-provisioner:lab null "$stage/provisioner"
-  load_image fabricbios
-  load_image provisioner
-
+  local name
+  for name in "${IMAGES[@]}"; do load_image "$name"; done
   step "Installing the chart"
   helm upgrade --install fabricbios "$REPO/deployments/helm/fabricbios" --namespace fabricbios --create-namespace \
     --values "$HERE/manifests/values.yaml" --set-string "podAnnotations.image=$(cut -c1-16 "$LAB/run/fabricbios.loaded")" \

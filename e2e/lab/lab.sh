@@ -24,6 +24,8 @@ export FABRICBIOS_LAB_DIR=$LAB
 . "$HERE/machines.sh"
 # shellcheck source=e2e/lab/cluster.sh
 . "$HERE/cluster.sh"
+# shellcheck source=e2e/lab/images.sh
+. "$HERE/images.sh"
 # shellcheck source=e2e/lab/deploy.sh
 . "$HERE/deploy.sh"
 
@@ -41,9 +43,17 @@ boot() {
   stop_machines
   build_lab
   on_exit stop_machines
-  start_machines
+  start_network
+  build_images
+  preload_images
+  start_guests
   start_cluster
   touch "$LAB/run/up"
+}
+
+bring_up() {
+  if is_up; then build_images; else boot; fi
+  deploy
 }
 
 usage() {
@@ -56,22 +66,15 @@ usage() {
 [[ $LAB == /* ]] || die "FABRICBIOS_LAB_DIR must be an absolute path, not '$LAB'"
 
 case $1 in
-  boot)
-    lock
-    is_up || boot
-    trap - EXIT
-    ;;
   up)
     lock
-    is_up || boot
-    deploy
+    bring_up
     trap - EXIT
     step "The lab is up. Try: $0 kubectl get pods -A"
     ;;
   with)
     lock
-    is_up || boot
-    deploy
+    bring_up
     "${@:2}" 9>&-
     ;;
   down)

@@ -23,11 +23,11 @@ daemon() {
 # The bind mounts stay in the mount namespace that `ip netns exec` makes.
 tree_daemon() {
   # shellcheck disable=SC2016 # The inner shell expands these.
-  daemon "$1" sh -c 'mount --rbind /dev "$0/tree/dev" && mount --bind "$0" "$0/tree/lab" && exec chroot "$0/tree" "$@"' "$LAB" "${@:2}"
+  daemon "$1" sh -c 'mount --rbind /dev "$0/tree/dev" && mount -t proc none "$0/tree/proc" &&
+    mount --bind "$0" "$0/tree/lab" && exec chroot "$0/tree" "$@"' "$LAB" "${@:2}"
 }
 
-start_machines() {
-  step "Booting ${NODES[*]}"
+start_network() {
   local net node
   rm -rf "$LAB/logs"
   mkdir -p "$LAB"/{logs,run/share}
@@ -42,19 +42,26 @@ start_machines() {
       in_lab ip link set "$node-$net" master "br$net" up
     done
   done
+}
+
+start_guests() {
+  step "Booting ${NODES[*]}"
+  local node
   for node in "${NODES[@]}"; do start_guest "$node"; done
-  for node in "${NODES[@]}"; do await 300 "$node to boot (see $LAB/logs/$node.log)" guest "$node" true; done
 }
 
 # QEMU comes from the guest tree, because versions before 8 have no igb.
 start_guest() {
-  local node=$1 n=${1#n} accel=(-accel "tcg,thread=multi" -cpu max)
+  # Emulation is fastest with one CPU that has neither AVX nor byte-wise string moves.
+  local node=$1 n=${1#n} accel=(-accel tcg -cpu Westmere -smp 1)
+  local quick="mitigations=off init_on_alloc=0 norandmaps nowatchdog apparmor=0 audit=0 cryptomgr.notests tsc=reliable quiet"
   # /dev/kvm can exist on a CPU that cannot use it.
-  if [[ -w /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo; then accel=(-accel kvm -cpu host); fi
-  tree_daemon "$node" qemu-system-x86_64 "${accel[@]}" -smp 2 -m 3G -machine q35 \
-    -nodefaults -display none -serial stdio -kernel /vmlinuz -initrd /initrd.img \
-    -append "root=/dev/vda console=ttyS0 init=/usr/local/bin/lab-init mitigations=off net.ifnames=0 quiet lab_node=$n" \
+  if [[ -w /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo; then accel=(-accel kvm -cpu host -smp 2); fi
+  tree_daemon "$node" qemu-system-x86_64 "${accel[@]}" -m 3G -machine q35 \
+    -nodefaults -display none -serial stdio -kernel /vmlinuz -initrd /lab/initrd.img \
+    -append "console=ttyS0 $quick lab_node=$n" \
     -drive file=/lab/disk.img,format=raw,if=none,id=disk,snapshot=on -device virtio-blk-pci,drive=disk \
+    -drive file=/lab/run/images.img,format=raw,if=none,id=images,snapshot=on -device virtio-blk-pci,drive=images \
     -fsdev local,id=share,path=/lab/run/share,security_model=none -device virtio-9p-pci,fsdev=share,mount_tag=share \
     -device virtio-rng-pci \
     -netdev "tap,id=cluster,ifname=$node-0,script=no,downscript=no" -device "virtio-net-pci,netdev=cluster,mac=52:54:00:00:00:0$n" \

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"fabricbios.io/fabricbios/internal/strict"
 	"fabricbios.io/fabricbios/pkg/wire"
 )
 
@@ -30,11 +31,11 @@ type classFile struct {
 }
 
 type rdmaClass struct {
-	Name       string `json:"name"`
-	RegionSize *Size  `json:"regionSize"`
-	PerNode    *int   `json:"perNode"`
-	LeaseTTL   string `json:"leaseTTL"`
-	OnLoss     string `json:"onLoss"`
+	Name       string      `json:"name"`
+	RegionSize *Size       `json:"regionSize"`
+	PerNode    *int        `json:"perNode"`
+	LeaseTTL   strict.Text `json:"leaseTTL"`
+	OnLoss     string      `json:"onLoss"`
 }
 
 // LoadClasses reads the file that the agents and the controller share, or with no
@@ -72,7 +73,7 @@ func (c rdmaClass) class() (Class, error) {
 	if err := wire.ValidateLabel("name", name); err != nil {
 		return Class{}, err
 	}
-	terms, err := wire.ParseTerms(c.LeaseTTL, c.OnLoss)
+	terms, err := wire.ParseTerms(string(c.LeaseTTL), c.OnLoss)
 	if err != nil {
 		return Class{}, err
 	}

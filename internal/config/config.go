@@ -2,13 +2,14 @@
 package config
 
 import (
-	"encoding/json"
+	"bytes"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"strings"
 
+	goyaml "go.yaml.in/yaml/v2"
 	"k8s.io/apimachinery/pkg/api/resource"
 	"sigs.k8s.io/yaml"
 
@@ -33,7 +34,7 @@ func load(path string, into interface{ validate() error }) error {
 		err = fmt.Errorf("larger than the limit of %d bytes", maxFile)
 	}
 	if err == nil {
-		data, err = yaml.YAMLToJSONStrict(data)
+		data, err = toJSON(data)
 	}
 	if err == nil {
 		err = strict.Unmarshal(data, into)
@@ -45,6 +46,22 @@ func load(path string, into interface{ validate() error }) error {
 		return fmt.Errorf("%s: %w", path, err)
 	}
 	return nil
+}
+
+// toJSON refuses a second document, which the conversion would silently drop.
+func toJSON(data []byte) ([]byte, error) {
+	decoder := goyaml.NewDecoder(bytes.NewReader(data))
+	for n := 0; ; n++ {
+		var document any
+		switch err := decoder.Decode(&document); {
+		case errors.Is(err, io.EOF):
+			return yaml.YAMLToJSONStrict(data)
+		case err != nil:
+			return nil, err
+		case n > 0 && document != nil:
+			return nil, errors.New("there are settings after a --- line; want one YAML document")
+		}
+	}
 }
 
 // A Size is a number of bytes, written as a Kubernetes quantity.
@@ -63,5 +80,3 @@ func (s *Size) UnmarshalJSON(data []byte) error {
 	*s = Size(quantity.Value())
 	return nil
 }
-
-var _ json.Unmarshaler = (*Size)(nil)

@@ -13,6 +13,18 @@ import (
 	"strings"
 )
 
+// Text is a string that may be written as a bare number, so that its own parser
+// gets to say what is wrong with "leaseTTL: 90".
+type Text string
+
+// UnmarshalJSON implements json.Unmarshaler.
+func (t *Text) UnmarshalJSON(data []byte) error {
+	if json.Unmarshal(data, (*string)(t)) != nil {
+		*t = Text(data)
+	}
+	return nil
+}
+
 // Unmarshal decodes an object into a struct. Keys match in any letter case, and an
 // unknown or repeated key is an error. A null leaves the default in place.
 func Unmarshal(data []byte, into any) error {

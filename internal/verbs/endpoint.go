@@ -78,7 +78,7 @@ func (e *Endpoint) register(size int) (err error) {
 func (e *Endpoint) createQueuePair() (err error) {
 	l := e.lib
 	var port ibvPortAttr
-	if err := check("ibv_query_port", l.queryPort(e.ctx, e.port.Port, &port)); err != nil {
+	if err := errnoOf("ibv_query_port", l.queryPort(e.ctx, e.port.Port, &port)); err != nil {
 		return err
 	}
 	if e.cq, err = create(l, "ibv_create_cq", func() uintptr { return l.createCQ(e.ctx, 2, 0, 0, 0) }); err != nil {
@@ -128,7 +128,7 @@ func destroy[T comparable](verb string, object *T, call func(T) int32) error {
 	if *object == null {
 		return nil
 	}
-	if err := check(verb, call(*object)); err != nil {
+	if err := errnoOf(verb, call(*object)); err != nil {
 		return err
 	}
 	*object = null

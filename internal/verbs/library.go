@@ -70,8 +70,8 @@ func create[T comparable](l *library, verb string, call func() T) (T, error) {
 	return null, os.NewSyscallError(verb, syscall.Errno(*errno))
 }
 
-// check converts the result of a verb that returns an errno.
-func check(verb string, result int32) error {
+// errnoOf converts the result of a verb that returns an errno.
+func errnoOf(verb string, result int32) error {
 	if result == 0 {
 		return nil
 	}

@@ -27,7 +27,7 @@ func (e *Endpoint) modify(attr ibvQPAttr, mask int32) error {
 	if !e.Reachable() {
 		return errors.New("the endpoint is closed")
 	}
-	return check("ibv_modify_qp", e.lib.modifyQP(e.qp, &attr, attrState|mask))
+	return errnoOf("ibv_modify_qp", e.lib.modifyQP(e.qp, &attr, attrState|mask))
 }
 
 // reset takes the queue pair to INIT, where it answers nobody.
@@ -77,7 +77,7 @@ func (e *Endpoint) transfer(ctx context.Context, name string, wr ibvSendWR, n in
 	pinner.Pin(wr.sgList)
 	defer pinner.Unpin()
 	var bad *ibvSendWR
-	if err := check("ibv_post_send", e.postSend(e.qp, &wr, &bad)); err != nil {
+	if err := errnoOf("ibv_post_send", e.postSend(e.qp, &wr, &bad)); err != nil {
 		return err
 	}
 
@@ -85,7 +85,7 @@ func (e *Endpoint) transfer(ctx context.Context, name string, wr ibvSendWR, n in
 	for start := time.Now(); ctx.Err() == nil; {
 		switch completions := e.pollCQ(e.cq, 1, &wc); {
 		case completions < 0:
-			return check("ibv_poll_cq", completions)
+			return errnoOf("ibv_poll_cq", completions)
 		case completions > 0 && wc.status != 0:
 			return fmt.Errorf("RDMA %s: %s", name, e.lib.wcStatusString(wc.status))
 		case completions > 0:

@@ -3,6 +3,7 @@ imagePullPolicy: Never
 # The tests' pods run on n1 and lease from n2. They freeze and restart n1's daemons.
 controller:
   nodeSelector: {kubernetes.io/hostname: n2}
+  tolerations: [{operator: Exists}]
 classes:
   rdma:
     - {name: rdma, regionSize: 4Mi, leaseTTL: 45s}

@@ -14,6 +14,10 @@ import (
 	"fabricbios.io/fabricbios/pkg/host"
 )
 
+// The kernel fills a GID table from the bottom, so after this many empty entries
+// the rest are taken to be empty too.
+const longestGap = 16
+
 // Ports finds the machine's RDMA ports in sysfs.
 type Ports struct {
 	// Sysfs is where sysfs is mounted.
@@ -66,10 +70,10 @@ func (p Ports) addresses(device string) []Port {
 		if err != nil {
 			break
 		}
-		for index := 0; index < 256 && strings.HasSuffix(state, "ACTIVE"); index++ {
+		for index, last := 0, 0; index < min(256, last+longestGap) && strings.HasSuffix(state, "ACTIVE"); index++ {
 			if gid, rank, ok := p.gid(dir, strconv.Itoa(index)); ok {
 				port := agentapi.RDMAPort{Device: device, Port: uint8(number), GIDIndex: uint8(index), GID: gid}
-				found = append(found, Port{RDMAPort: port, rank: rank})
+				found, last = append(found, Port{RDMAPort: port, rank: rank}), index
 			}
 		}
 	}

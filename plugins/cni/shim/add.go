@@ -78,8 +78,8 @@ func (c call) chain(result *current.Result) (*current.Result, error) {
 	return all, nil
 }
 
-// check confirms the lease, the interface, and the addresses that ADD reported.
-func check(c call) error {
+// verify is CHECK. It confirms the lease, the interface, and the addresses that ADD reported.
+func verify(c call) error {
 	link, err := c.ask(agentapi.NetworkRequest{Verb: agentapi.Check})
 	if err != nil {
 		return err

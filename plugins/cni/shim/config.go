@@ -22,11 +22,11 @@ type config struct {
 	PF       string `json:"pf"`
 	Master   string `json:"master"`
 
-	LeaseTTL    string `json:"leaseTTL"`
-	OnLoss      string `json:"onLoss"`
-	AgentSocket string `json:"agentSocket"`
-	MAC         string `json:"mac"`
-	MTU         int    `json:"mtu"`
+	LeaseTTL    strict.Text `json:"leaseTTL"`
+	OnLoss      string      `json:"onLoss"`
+	AgentSocket string      `json:"agentSocket"`
+	MAC         string      `json:"mac"`
+	MTU         int         `json:"mtu"`
 
 	VLAN      *int   `json:"vlan"`
 	VLANQoS   *int   `json:"vlanQoS"`
@@ -97,7 +97,7 @@ func parseLease(stdin []byte, cniArgs, containerID string) (*agentapi.NetworkLea
 		vf.MAC = l.Link.MAC
 		l.Link.VF = vf
 	}
-	terms, err := wire.ParseTerms(c.LeaseTTL, c.OnLoss)
+	terms, err := wire.ParseTerms(string(c.LeaseTTL), c.OnLoss)
 	l.Resource = wire.LocalResource{Resource: resource, Terms: terms}
 	return l, cmp.Or(v.err, err)
 }

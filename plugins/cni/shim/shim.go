@@ -30,7 +30,7 @@ const (
 // Main runs the CNI command that the environment names, and exits.
 func Main(about string) {
 	skel.PluginMainFuncs(
-		skel.CNIFuncs{Add: command(add), Del: command(del), Check: command(check), GC: command(gc), Status: command(status)},
+		skel.CNIFuncs{Add: command(add), Del: command(del), Check: command(verify), GC: command(gc), Status: command(status)},
 		version.PluginSupports("0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"), about)
 }
 

@@ -1,0 +1,75 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"slices"
+	"strings"
+	"testing"
+
+	"fabricbios.io/fabricbios/pkg/audit"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+func wantResourceState(t *testing.T, id, state string) {
+	t.Helper()
+	type resource struct{ ID, State string }
+	if all := query[[]resource](t, "resource", "list"); !slices.Contains(all, resource{id, state}) {
+		t.Fatalf("%s is not %s in %v", id, state, all)
+	}
+}
+
+func TestFence(t *testing.T) {
+	s := newScene(t)
+	old := s.start(t, wire.OnLossDelete, volume)[0]
+	l, written := leasesOf(t, old)[0], old.records(t)
+	subsystem := on(t, "n2", "ls -d /sys/kernel/config/nvmet/subsystems/*"+l.ID.String())
+	on(t, "n2", "mkdir "+subsystem+"/namespaces/2")
+
+	_, err := fabricctl("lease", "revoke", l.ID.String())
+	wantError(t, err, "FENCED: access is cut off")
+	wantResourceState(t, l.Resource, "FENCED")
+	next := s.replacement(t, old)
+	next.awaitEvent(t, "FailedMount", wire.Fenced.Error())
+
+	restart(t, "n2", "fabricbiosd")
+	wantResourceState(t, l.Resource, "FENCED")
+	_, err = fabricctl("resource", "remediate", l.Resource)
+	wantError(t, err, "namespaces/2 is not ours")
+	wantResourceState(t, l.Resource, "FENCED")
+
+	on(t, "n2", "rmdir "+subsystem+"/namespaces/2")
+	must(t, "", "fabricctl", "resource", "remediate", l.Resource)
+	next.working(t).hasRecords(t, written)
+	wantResourceState(t, l.Resource, "LEASED")
+	storiesOf(t, l)[0].want(t, audit.Bind, audit.Revoke, audit.Fence, audit.Remediate, audit.Remediate)
+}
+
+// A volume's lease serves all of a node's pods, and a pod that comes after its loss
+// finds the dead mount still staged.
+func TestSharedVolume(t *testing.T) {
+	s := newScene(t)
+	first := s.start(t, wire.OnLossKeep, volume)[0]
+	second := s.volumeUser(t, "second", "n1").working(t)
+	leases := leasesOf(t, first, second)
+	if leases[0].ID != leases[1].ID {
+		t.Fatalf("the pods have two leases: %+v", leases)
+	}
+
+	revoke(t, leases[0])
+	for _, p := range []pod{first, second} {
+		p.awaitEvent(t, "LeaseLost", leases[0].ID.String())
+	}
+	s.volumeUser(t, "third", "n1").working(t)
+	first.cutOff(t)
+	second.cutOff(t)
+}
+
+// TestNVMeKernel runs the tests of package nvmeof that need nvmet.
+func TestNVMeKernel(t *testing.T) {
+	out := on(t, "n1", install(t, "nvmeof.test", "test", "-c", "-tags=lab", "../pkg/dataplane/nvmeof")+" -test.v -test.run=^TestKernel")
+	t.Log(out)
+	if !strings.Contains(out, "--- PASS") || strings.Contains(out, "--- SKIP") {
+		t.Error("some of the tests did not run")
+	}
+}

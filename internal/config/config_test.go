@@ -1,0 +1,92 @@
+package config_test
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"fabricbios.io/fabricbios/internal/check"
+	"fabricbios.io/fabricbios/internal/config"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+func file(t *testing.T, text string) string {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), "config.yaml")
+	check.OK(t, os.WriteFile(path, []byte(text), 0o600))
+	return path
+}
+
+func TestAProviderFileAsPeopleSaveIt(t *testing.T) {
+	want, err := config.LoadProvider("")
+	check.OK(t, err)
+	empty, err := config.LoadProvider(file(t, "# nothing\n"))
+	check.OK(t, err)
+	check.Equal(t, empty, want)
+
+	want.Pools, want.RDMA.Memory = []config.Pool{{Name: "fast", Directory: "/mnt/fast"}}, 2<<30
+	const clean = "pools:\n- name: fast\n  directory: /mnt/fast\nrdma:\n  memory: 2Gi\n"
+	for _, text := range []string{
+		clean, "\ufeff" + strings.ReplaceAll(clean, "\n", "\r\n"), "---\n" + clean + "nvme:\n",
+		strings.NewReplacer("rdma", "RDMA", "2Gi", "2 Gi").Replace(clean), strings.ReplaceAll(clean, "2Gi", "2147483648"),
+	} {
+		got, err := config.LoadProvider(file(t, text))
+		check.OK(t, err)
+		check.Equal(t, got, want)
+	}
+}
+
+func TestABadProviderFileNamesTheKeyAndWhatIsAllowed(t *testing.T) {
+	for text, want := range map[string][]string{
+		"pool: []":                              {`unknown key "pool"`, "pools, poolReserve, nvme, rdma"},
+		"nvme: {prot: 1}":                       {`"nvme.prot"`, "address, port"},
+		"nvme: {port: 70000}":                   {"nvme.port", "1 to 65535"},
+		"nvme: {port: high}":                    {"nvme.port", "whole number"},
+		"nvme: {address: 0.0.0.0}":              {"nvme.address", "IP address"},
+		"nvme: 4420":                            {"nvme is 4420", "address, port"},
+		"rdma: {memory: 2GB}":                   {"rdma.memory", "64Mi"},
+		"rdma: {memory: 2000m}":                 {"rdma.memory", "64Mi"},
+		"poolReserve: -1":                       {"poolReserve", "whole number of bytes"},
+		"poolReserve: 1\npoolreserve: 2":        {"poolReserve is set twice"},
+		"pools: {name: a}":                      {"pools", "a list"},
+		"pools: [{name: a/b, directory: /a}]":   {"pools[0].name", "lower-case"},
+		"pools: [{name: a, directory: a}]":      {"pools[0].directory", "absolute"},
+		"- a":                                   {"an object"},
+		"nvme: [":                               {"line 1"},
+		"nvme: {port: 1}\n---\nnvme: {port: 2}": {"one YAML document"},
+		strings.Repeat("#", 1<<20+1):            {"limit"},
+
+		"pools: [{name: a, directory: /a}, {name: b, directory: /a/}]": {"pools[1]", "pools[0]"},
+	} {
+		path := file(t, text)
+		_, err := config.LoadProvider(path)
+		check.Says(t, err, append(want, path)...)
+	}
+}
+
+func TestClasses(t *testing.T) {
+	standard := config.Class{Resource: "fabricbios.io/rdma", PerNode: 64, Terms: wire.Terms{TTL: 10 * time.Minute, Grace: 5 * time.Second, Size: 64 << 20}}
+	got, err := config.LoadClasses("")
+	check.OK(t, err)
+	check.Equal(t, got, []config.Class{standard})
+
+	got, err = config.LoadClasses(file(t, "rdma: [{name: fabricbios.io/rdma}, {name: big, regionSize: 1Gi, perNode: 2, leaseTTL: 1m, onLoss: Keep}]"))
+	check.OK(t, err)
+	check.Equal(t, got, []config.Class{standard, {
+		Resource: "fabricbios.io/big", PerNode: 2, Terms: wire.Terms{TTL: time.Minute, Grace: 5 * time.Second, OnLoss: wire.OnLossKeep, Size: 1 << 30},
+	}})
+
+	for text, want := range map[string][]string{
+		"rdma: [{}]":                       {"rdma[0]", "name"},
+		"rdma: [{name: a}, {name: a}]":     {"rdma[1]", "taken"},
+		"rdma: [{name: a, regionSize: 0}]": {"regionSize", "4Ki"},
+		"rdma: [{name: a, perNode: 0}]":    {"perNode", "1 to 1024"},
+		"rdma: [{name: a, leaseTTL: 0s}]":  {"leaseTTL", "1s to 24h"},
+		"rdma: [{name: a, leaseTTL: 90}]":  {"leaseTTL", `"90s"`},
+	} {
+		_, err := config.LoadClasses(file(t, text))
+		check.Says(t, err, want...)
+	}
+}

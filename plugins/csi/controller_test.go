@@ -1,0 +1,95 @@
+package csi
+
+import (
+	"context"
+	"testing"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"fabricbios.io/fabricbios/internal/check"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+// sizes is a set of volumes, each made on the provider that was asked for, or on p.
+type sizes map[wire.VolumeHandle]uint64
+
+func (s sizes) CreateVolume(_ context.Context, h wire.VolumeHandle, size uint64) (wire.VolumeHandle, wire.Volume, error) {
+	if h.Provider == "" {
+		h.Provider = "p"
+	}
+	if s[h] == 0 {
+		s[h] = size
+	}
+	return h, wire.Volume{Name: h.Volume, Size: s[h]}, h.Volume.Validate()
+}
+
+func (sizes) DeleteVolume(context.Context, wire.VolumeHandle) error { return wire.Held }
+
+func (s sizes) HasVolume(_ context.Context, h wire.VolumeHandle) (bool, error) { return s[h] > 0, nil }
+
+func newRequest(edit func(*csi.CreateVolumeRequest)) *csi.CreateVolumeRequest {
+	r := &csi.CreateVolumeRequest{Name: "pvc-1", CapacityRange: &csi.CapacityRange{RequiredBytes: 20e6}, VolumeCapabilities: []*csi.VolumeCapability{{
+		AccessMode: &csi.VolumeCapability_AccessMode{Mode: csi.VolumeCapability_AccessMode_SINGLE_NODE_WRITER},
+		AccessType: &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{}},
+	}}}
+	edit(r)
+	return r
+}
+
+func parameter(key, value string) func(*csi.CreateVolumeRequest) {
+	return func(r *csi.CreateVolumeRequest) { r.Parameters = map[string]string{key: value} }
+}
+
+func TestCreateVolume(t *testing.T) {
+	s := &controllerService{volumes: sizes{}}
+	reply, err := s.CreateVolume(t.Context(), newRequest(func(r *csi.CreateVolumeRequest) {
+		r.Parameters = map[string]string{"Pool": " n2/Fast", "transport": "TCP", "leasettl": "90s", "onLoss": "Keep", "csi.storage.k8s.io/pvc/name": "c"}
+	}))
+	check.OK(t, err)
+	v := reply.GetVolume()
+	check.Equal(t, []any{v.GetVolumeId(), v.GetCapacityBytes(), v.GetVolumeContext()},
+		[]any{"n2/fast/pvc-1", int64(20 << 20), map[string]string{"leaseTTL": "1m30s", "onLoss": "keep"}})
+
+	odd := func(r *csi.CreateVolumeRequest) { r.Name = "../Odd name" }
+	_, err = s.CreateVolume(t.Context(), newRequest(odd))
+	check.OK(t, err)
+	_, err = s.CreateVolume(t.Context(), newRequest(func(r *csi.CreateVolumeRequest) { odd(r); r.CapacityRange.RequiredBytes *= 2 }))
+	check.Equal(t, status.Code(err), codes.AlreadyExists)
+	_, err = s.CreateVolume(t.Context(), newRequest(func(r *csi.CreateVolumeRequest) { r.CapacityRange.LimitBytes = 20e6 }))
+	check.Equal(t, status.Code(err), codes.OutOfRange)
+}
+
+func TestABadClassNamesTheKeyAndWhatIsAllowed(t *testing.T) {
+	capability := func(edit func(*csi.VolumeCapability)) func(*csi.CreateVolumeRequest) {
+		return func(r *csi.CreateVolumeRequest) { edit(r.GetVolumeCapabilities()[0]) }
+	}
+	for want, edit := range map[[2]string]func(*csi.CreateVolumeRequest){
+		{`"ttl"`, "pool, transport, leaseTTL, onLoss, failover"}: parameter("ttl", "1m"),
+
+		{"pool", "PROVIDER/POOL"}: parameter("pool", "a/b/c"),
+		{"transport", `"tcp"`}:    parameter("transport", "fc"),
+		{"leaseTTL", "1s to 24h"}: parameter("leaseTTL", "forever"),
+		{"onLoss", `"keep"`}:      parameter("onLoss", "retry"),
+		{"failover", `"false"`}:   parameter("failover", "true"),
+		{"fstype", `"ext4"`}:      capability(func(c *csi.VolumeCapability) { c.GetMount().FsType = "ntfs" }),
+		{"Block", "Filesystem"}:   capability(func(c *csi.VolumeCapability) { c.AccessType = &csi.VolumeCapability_Block{} }),
+		{"MULTI_NODE", "ReadWriteOnce"}: capability(func(c *csi.VolumeCapability) {
+			c.AccessMode.Mode = csi.VolumeCapability_AccessMode_MULTI_NODE_MULTI_WRITER
+		}),
+		{"dataSource", "empty"}: func(r *csi.CreateVolumeRequest) { r.VolumeContentSource = &csi.VolumeContentSource{} },
+	} {
+		made := sizes{}
+		_, err := (&controllerService{volumes: made}).CreateVolume(t.Context(), newRequest(edit))
+		check.Says(t, err, want[0], want[1], codes.InvalidArgument.String())
+		check.Equal(t, len(made), 0)
+	}
+}
+
+func TestDeleteVolume(t *testing.T) {
+	for id, want := range map[string]codes.Code{"": codes.InvalidArgument, "never-made": codes.OK, "p/default/leased": codes.FailedPrecondition} {
+		_, err := (&controllerService{volumes: sizes{}}).DeleteVolume(t.Context(), &csi.DeleteVolumeRequest{VolumeId: id})
+		check.Equal(t, status.Code(err), want)
+	}
+}
