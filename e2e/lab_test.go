@@ -123,14 +123,15 @@ func restart(t *testing.T, node, program string) {
 	})
 }
 
-// kernelState lists everything that a lease makes in the two kernels.
+// kernelState lists everything that a lease makes in the two kernels. igbvf picks a
+// new MAC each time that it is bound, so only the ones that the tests set are shown.
 func kernelState(t *testing.T) string {
 	t.Helper()
 	return on(t, "n2", `cd /sys/kernel/config/nvmet
 		find subsystems hosts -mindepth 1 -maxdepth 1 ! -name '*:anchor'
 		find ports -type l ! -name '*:anchor'
 		rdma resource show | sed 's/ ctx.*//'`) + "\n" +
-		on(t, "n1", `ip -o link show eth1 | tr '\\' '\n' | grep ' vf '
+		on(t, "n1", `ip -o link show eth1 | tr '\\' '\n' | grep ' vf ' | sed '/ether 02:00:00/! s/ether [^ ]*/ether random/'
 		echo VFs on the host: $(ls -d /sys/class/net/eth1/device/virtfn*/net/* | wc -l)
 		ls /sys/class/nvme /var/lib/fabricbios/agent/leases
 		grep /dev/nvme /proc/mounts || true`)

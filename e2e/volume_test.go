@@ -14,7 +14,16 @@ import (
 func wantResourceState(t *testing.T, id, state string) {
 	t.Helper()
 	type resource struct{ ID, State string }
-	if all := query[[]resource](t, "resource", "list"); !slices.Contains(all, resource{id, state}) {
+	// This goes the way that the manual gives, through the controller's container.
+	var all []resource
+	eventually(t, "the providers answer", func() error {
+		out, err := lab("", "kubectl", "-n", "fabricbios", "exec", "deploy/fabricbios-controller", "--", "fabricctl", "resource", "list", "-o", "json")
+		if err == nil {
+			all = decode[[]resource](t, out)
+		}
+		return err
+	})
+	if !slices.Contains(all, resource{id, state}) {
 		t.Fatalf("%s is not %s in %v", id, state, all)
 	}
 }

@@ -10,11 +10,11 @@ die() {
   exit 1
 }
 
-# await SECONDS WHAT COMMAND... repeats COMMAND until it succeeds.
+# await SECONDS WHAT COMMAND... repeats COMMAND until it succeeds, and leaves its output in AWAITED.
 await() {
-  local deadline=$((SECONDS + $1)) what=$2 output
-  until output=$("${@:3}" 2>&1); do
-    ((SECONDS < deadline)) || die "gave up waiting for $what${output:+: $output}"
+  local deadline=$((SECONDS + $1)) what=$2
+  until AWAITED=$("${@:3}" 2>&1); do
+    ((SECONDS < deadline)) || die "gave up waiting for $what${AWAITED:+: $AWAITED}"
     sleep 0.3
   done
 }

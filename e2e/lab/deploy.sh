@@ -9,11 +9,21 @@ deploy() {
     --values "$HERE/manifests/values.yaml" --set-string "podAnnotations.image=$(cut -c1-16 "$LAB/run/fabricbios.loaded")" \
     --hide-notes --wait --timeout 8m >/dev/null
   kubectl apply -f "$HERE/manifests/classes.yaml" >/dev/null
+  await 120 "the controller's operator identity" copy_operator
   await 180 "both providers to announce themselves" providers_announced
+}
+
+# fabricctl runs natively, as the controller's operator. Under emulation, kubectl exec takes seconds.
+fabricctl() { in_lab "$LAB/run/stage/product/usr/local/bin/fabricctl" --state-dir "$LAB/run/operator" "$@"; }
+
+copy_operator() {
+  mkdir -p "$LAB/run/operator"
+  guest n2 'tar -c -C /var/lib/kubelet/pods/*/volumes/kubernetes.io~empty-dir/state ca.crt operator.pem endpoint.json' |
+    tar -xm -C "$LAB/run/operator" && sed -i s/127.0.0.1/10.77.0.12/ "$LAB/run/operator/endpoint.json"
 }
 
 providers_announced() {
   local node resources
-  resources=$("$0" fabricctl resource list) || return
-  for node in "${NODES[@]}"; do grep -q "^$node " <<<"$resources" || return; done
+  resources=$(fabricctl resource list) || return 1
+  for node in "${NODES[@]}"; do grep -q "^$node " <<<"$resources" || return 1; done
 }

@@ -83,6 +83,6 @@ case $1 in
     ;;
   ssh) guest "${@:2}" ;;
   kubectl) kubectl "${@:2}" ;;
-  fabricctl) kubectl -n fabricbios exec deploy/fabricbios-controller -c controller -- fabricctl "${@:2}" ;;
+  fabricctl) fabricctl "${@:2}" ;;
   *) usage ;;
 esac

@@ -25,6 +25,8 @@ func Main(root *cobra.Command) {
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w\n\n%s", err, cmd.UsageString())
 	})
+	// quic-go asks for the socket buffers of a bulk transfer, which this protocol never makes.
+	_ = os.Setenv("QUIC_GO_DISABLE_RECEIVE_BUFFER_WARNING", "true")
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop) // A second signal kills.
 	if err := root.ExecuteContext(ctx); err != nil {
