@@ -29,7 +29,6 @@ linters:
     - nilerr
     - nolintlint
     - revive
-    - thelper
     - unconvert
     - unparam
     - usetesting

@@ -126,7 +126,7 @@ func newNode(t *testing.T) *node {
 		check.Skip(t, fmt.Sprint("needs user namespaces and macvlan: ", whyNot))
 	}
 	t.Parallel()
-	dir, err := os.MkdirTemp("", "node") // A test's own directory has too long a name for a socket.
+	dir, err := os.MkdirTemp("", "node") //nolint:usetesting // A test's own directory has too long a name for a socket.
 	check.OK(t, err)
 	t.Cleanup(func() { os.RemoveAll(dir) })
 	n := &node{t: t, dir: dir, listen: "127.0.0.1:0", block: nodes.Add(1)%24 + 1, cni: libcni.NewCNIConfigWithCacheDir([]string{bin}, dir, nil)}

@@ -35,6 +35,7 @@ pack_busybox() {
 stage_tools() {
   mkdir -p "$1"/{etc,tmp,usr/{bin,sbin,lib,lib64}}
   ln -sf usr/{bin,sbin,lib,lib64} "$1/"
+  # shellcheck disable=SC2016 # The inner shell expands these.
   chroot "$LAB/tree" bash -e -c '
     lib=/usr/lib/x86_64-linux-gnu
     files=(/usr/bin/{sh,mount,umount} /usr/sbin/{mkfs.ext4,modprobe} $lib/libibverbs.so.1 $lib/libibverbs/librxe-*.so
@@ -79,7 +80,8 @@ load_image() {
   [[ -e $LAB/run/$1.loaded && $(<"$LAB/run/$1.loaded") == "$sum" ]] && return
   step "Loading the $1 image"
   for node in "${NODES[@]}"; do
-    guest "$node" ctr -n k8s.io images import "/share/$1.tar" >/dev/null &
+    # ctr reads in small pieces, and each is a round trip over 9p.
+    guest "$node" "dd if=/share/$1.tar of=/run/image.tar bs=4M status=none && ctr -n k8s.io images import /run/image.tar; s=\$?; rm -f /run/image.tar; exit \$s" >/dev/null &
     pids+=($!)
   done
   for pid in "${pids[@]}"; do wait "$pid"; done

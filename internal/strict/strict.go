@@ -32,7 +32,7 @@ func Unmarshal(data []byte, into any) error {
 }
 
 func decode(path string, data json.RawMessage, v reflect.Value) error {
-	_, custom := v.Addr().Interface().(json.Unmarshaler)
+	_, custom := reflect.TypeAssert[json.Unmarshaler](v.Addr())
 	switch {
 	case string(data) == "null":
 		return nil

@@ -19,7 +19,7 @@ import (
 )
 
 const (
-	socketPoll      = 500 * time.Millisecond
+	socketPoll      = time.Second
 	registerTimeout = 10 * time.Second
 )
 

@@ -112,8 +112,8 @@ func (t *Table) prepare(e *entry, transport Transport, params wire.Params) error
 func (t *Table) bind(e *entry, transport Transport, params wire.Params) error {
 	binding, err := call(t, e, func(ctx context.Context, l Lease) (wire.Binding, error) {
 		// A teardown that had its turn already must not be followed by a bind.
-		if err := t.checkState(e, wire.StateBinding); err != nil {
-			return wire.Binding{}, err
+		if !t.inState(e, wire.StateBinding) {
+			return wire.Binding{}, e.errEnded()
 		}
 		return transport.Bind(ctx, l, params)
 	})
@@ -147,11 +147,8 @@ func (t *Table) whileBinding(e *entry, change func()) error {
 	return wait()
 }
 
-func (t *Table) checkState(e *entry, want wire.State) error {
+func (t *Table) inState(e *entry, state wire.State) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if e.Lease.State != want {
-		return e.errEnded()
-	}
-	return nil
+	return e.Lease.State == state
 }

@@ -54,6 +54,7 @@ func (e *entry) setDeadline(deadline store.Instant) {
 	e.Deadline, e.Lease.ExpiresAt = deadline, deadline.Wall
 }
 
+// errEnded needs no lock, because the reason is fixed once a lease is ENDING.
 func (e *entry) errEnded() error {
 	return wire.Errorf(wire.LeaseEnded, "%s (%s)", e.Lease.ID, e.Lease.Reason)
 }

@@ -91,8 +91,8 @@ func (t *Table) Connect(holder string, id wire.LeaseID, peer wire.QueuePair) err
 		return wire.Errorf(wire.Invalid, "%s has no queue pair", e.Lease.Resource)
 	}
 	_, err = call(t, e, func(ctx context.Context, l Lease) (struct{}, error) {
-		if err := t.checkState(e, wire.StateActive); err != nil {
-			return struct{}{}, err
+		if !t.inState(e, wire.StateActive) {
+			return struct{}{}, e.errEnded()
 		}
 		return struct{}{}, connector.Connect(ctx, l, peer)
 	})

@@ -87,7 +87,7 @@ func TestARebootEndsLocalLeasesAndWallTimeDecidesTheRest(t *testing.T) {
 }
 
 func TestAPowerLossCanOnlyShortenALease(t *testing.T) {
-	test(t, func(t *testing.T, r *rig) {
+	test(t, func(_ *testing.T, r *rig) {
 		id := r.grant(disk, "a")
 		time.Sleep(ttl / 2)
 		r.renew(id)

@@ -219,10 +219,10 @@ func (r *rig) wantState(id wire.LeaseID, state wire.State, reason wire.Reason) {
 // wantCutOffIn checks that access lasts until exactly d from now.
 func (r *rig) wantCutOffIn(id wire.LeaseID, d time.Duration) {
 	r.t.Helper()
-	time.Sleep(d - 1)
+	time.Sleep(d - time.Nanosecond)
 	r.wantState(id, wire.StateActive, 0)
 	check.Equal(r.t, r.kernel.Bound(id), true)
-	time.Sleep(1)
+	time.Sleep(time.Nanosecond)
 	r.wantState(id, wire.StateEnded, wire.ReasonExpired)
 	check.Equal(r.t, r.kernel.Bound(id), false)
 }

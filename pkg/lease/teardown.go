@@ -144,7 +144,7 @@ func (t *Table) remediate(e *entry, actor string) error {
 	}
 	_, err := call(t, e, func(ctx context.Context, l Lease) (struct{}, error) {
 		// After a rival remediation, the resource may have a new holder.
-		if t.checkState(e, wire.StateEnding) != nil {
+		if !t.inState(e, wire.StateEnding) {
 			return struct{}{}, nil
 		}
 		transport, err := t.transport(l.Resource)

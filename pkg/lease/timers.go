@@ -10,7 +10,7 @@ import (
 
 const (
 	// Go's timers stand still while a machine is suspended and the boot-time clock
-	// does not, so no sleep is longer than this.
+	// does not, so no wait for a timer is longer than this.
 	longestSleep = time.Second
 	// lossRetention is how long a holder or controller that was away can still learn of a loss.
 	lossRetention = 24 * time.Hour
@@ -28,7 +28,7 @@ func (t *Table) runTimers() {
 func (t *Table) fireTimers() time.Duration {
 	for {
 		if sleep := t.fireNext(); sleep > 0 {
-			return min(sleep, longestSleep)
+			return sleep
 		}
 	}
 }
@@ -37,12 +37,12 @@ func (t *Table) fireNext() (sleep time.Duration) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if len(t.timers) == 0 {
-		return longestSleep
+		return time.Hour
 	}
 	e, now := t.timers[0], t.cfg.Clock.Now()
 	switch {
 	case e.due > now.SinceBoot:
-		return e.due - now.SinceBoot
+		return min(e.due-now.SinceBoot, longestSleep)
 	case e.Lease.State == wire.StateActive:
 		t.end(e, wire.ReasonExpired, "", "")
 	case now.Wall.Before(e.keepUntil()): // The wall clock stepped back.

@@ -18,10 +18,30 @@ import (
 )
 
 var messages = []any{
-	wire.AllocRequest{}, wire.AllocReply{}, wire.RenewRequest{}, wire.RenewReply{}, wire.FreeRequest{}, wire.QueryRequest{},
-	wire.Leases{}, wire.LeaseEvents{}, wire.BindRequest{}, wire.JoinRequest{}, wire.LeaveRequest{}, wire.LeaseRef{},
-	wire.Resources{}, wire.RemediateRequest{}, wire.AuditChunk{}, wire.EnrolRequest{}, wire.EnrolReply{}, wire.TokenRequest{},
-	wire.TokenReply{}, wire.Providers{}, wire.Token{}, wire.Revocation{}, wire.Announcement{}, wire.Volume{},
+	wire.AllocRequest{},
+	wire.AllocReply{},
+	wire.RenewRequest{},
+	wire.RenewReply{},
+	wire.FreeRequest{},
+	wire.QueryRequest{},
+	wire.Leases{},
+	wire.LeaseEvents{},
+	wire.BindRequest{},
+	wire.JoinRequest{},
+	wire.LeaveRequest{},
+	wire.LeaseRef{},
+	wire.Resources{},
+	wire.RemediateRequest{},
+	wire.AuditChunk{},
+	wire.EnrolRequest{},
+	wire.EnrolReply{},
+	wire.TokenRequest{},
+	wire.TokenReply{},
+	wire.Providers{},
+	wire.Token{},
+	wire.Revocation{},
+	wire.Announcement{},
+	wire.Volume{},
 }
 
 func fill(t *rapid.T, v reflect.Value) {
@@ -29,9 +49,9 @@ func fill(t *rapid.T, v reflect.Value) {
 	case v.Type() == reflect.TypeFor[time.Time]():
 		v.Set(reflect.ValueOf(time.Unix(0, rapid.Int64().Draw(t, "time"))))
 	case v.Kind() == reflect.Struct:
-		for i := range v.NumField() {
+		for _, field := range v.Fields() {
 			if rapid.IntRange(0, 4).Draw(t, "present") > 0 {
-				fill(t, v.Field(i))
+				fill(t, field)
 			}
 		}
 	case v.Kind() == reflect.Pointer:

@@ -27,7 +27,7 @@ func TestParseTerms(t *testing.T) {
 }
 
 func TestParsePCIAddress(t *testing.T) {
-	for text, want := range map[string]string{"0000:01:10.2": "0000:01:10.2", " AF:1F.7": "0000:af:1f.7", "beef:00:00.0": "beef:00:00.0"} {
+	for want, text := range map[string]string{"0000:01:10.2": "0000:01:10.2", "0000:af:1f.7": " AF:1F.7", "beef:00:00.0": "beef:00:00.0"} {
 		got, err := wire.ParsePCIAddress(text)
 		check.OK(t, err)
 		check.Equal(t, got.String(), want)

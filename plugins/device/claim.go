@@ -36,7 +36,7 @@ func (m *manager) claims() (map[string]claim, error) {
 				continue
 			}
 			c := claim{podUID: a.PodUID, resource: a.Resource, unit: filepath.Base(mount.GetContainerPath()), node: a.Reply.GetDevices()[0].GetHostPath()}
-			c.dirs = append(claims[c.key()].dirs, mount.GetHostPath())
+			c.dirs = slices.Concat(claims[c.key()].dirs, []string{mount.GetHostPath()})
 			claims[c.key()] = c
 		}
 	}

@@ -69,7 +69,7 @@ func (Transport) Prepare(_ context.Context, l lease.Lease, params wire.Params) (
 		return nil, err
 	}
 	// Teardown resets the VF, so no lease may get as far as that on one that others use.
-	if _, err := idleLink(v.device); err != nil {
+	if err := checkIdle(v.device); err != nil {
 		return nil, wire.Errorf(wire.Held, "%s: %w", l.Resource, err)
 	}
 	var in intent

@@ -50,7 +50,7 @@ func resourcesOf(pf string) ([]wire.Resource, error) {
 
 func resource(device host.PCIDevice) wire.Resource {
 	r := wire.Resource{ID: wire.KindVF.Resource(device.String()), Type: wire.TypeNet}
-	if _, err := idleLink(device); err != nil {
+	if err := checkIdle(device); err != nil {
 		r.Unavailable = err.Error()
 	}
 	return r
@@ -64,18 +64,18 @@ func hostLink(device host.PCIDevice) (netlink.Link, error) {
 	return netlink.LinkByName(name)
 }
 
-// idleLink returns a VF's interface, unless the host or other software uses it.
-func idleLink(device host.PCIDevice) (netlink.Link, error) {
+// checkIdle fails if the host or other software uses a VF.
+func checkIdle(device host.PCIDevice) error {
 	link, err := hostLink(device)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	addresses, err := netlink.AddrList(link, netlink.FAMILY_ALL)
 	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
-		return nil, err
+		return err
 	}
 	if link.Attrs().MasterIndex != 0 || slices.ContainsFunc(addresses, func(a netlink.Addr) bool { return a.IP.IsGlobalUnicast() }) {
-		return nil, fmt.Errorf("the host uses it as %s", link.Attrs().Name)
+		return fmt.Errorf("the host uses it as %s", link.Attrs().Name)
 	}
-	return link, nil
+	return nil
 }

@@ -57,7 +57,7 @@ type config struct {
 // environment is CNI_ARGS. The field names are the keys.
 type environment struct {
 	types.CommonArgs
-	K8S_POD_UID, K8S_POD_NAMESPACE, K8S_POD_NAME, MAC types.UnmarshallableString //nolint:revive,staticcheck // See above.
+	K8S_POD_UID, K8S_POD_NAMESPACE, K8S_POD_NAME, MAC types.UnmarshallableString //nolint:revive // See above.
 }
 
 // parseLease turns an ADD's inputs into the lease to ask for, less the namespace and interface.
