@@ -34,10 +34,10 @@ demo: ## Lease and revoke a volume, a VF and RDMA memory on a two-node cluster
 	@$(LAB) with scripts/demo.sh
 
 e2e: ## Run the lab tests that CI runs
-	@$(LAB) with $(E2E) -short -timeout 28m
+	@$(LAB) with $(E2E) -short -timeout 50m
 
 e2e-full: ## Run every lab test
-	@$(LAB) with $(E2E) -timeout 60m
+	@$(LAB) with $(E2E) -timeout 90m
 
 lab-up: ## Boot the lab, deploy this checkout, and leave it running
 	@$(LAB) up

@@ -21,7 +21,7 @@ import (
 
 const (
 	// ttl and grace are those of every class in the lab.
-	ttl   = 45 * time.Second
+	ttl   = time.Minute
 	grace = 5 * time.Second
 	// Emulation is slow and noisy, so every wait is on a condition, and a long one.
 	patience = 4 * time.Minute

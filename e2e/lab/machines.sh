@@ -54,7 +54,8 @@ start_guests() {
 start_guest() {
   # Emulation is fastest with one CPU that has neither AVX nor byte-wise string moves.
   local node=$1 n=${1#n} accel=(-accel tcg -cpu Westmere -smp 1)
-  local quick="mitigations=off init_on_alloc=0 norandmaps nowatchdog apparmor=0 audit=0 cryptomgr.notests tsc=reliable quiet"
+  # Coarse timers spare it the Go runtime's 20 µs sleeps.
+  local quick="highres=off mitigations=off init_on_alloc=0 norandmaps nowatchdog apparmor=0 audit=0 cryptomgr.notests tsc=reliable quiet"
   # /dev/kvm can exist on a CPU that cannot use it.
   if [[ -w /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo; then accel=(-accel kvm -cpu host -smp 2); fi
   tree_daemon "$node" qemu-system-x86_64 "${accel[@]}" -m 3G -machine q35 \

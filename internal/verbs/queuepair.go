@@ -13,10 +13,10 @@ import (
 )
 
 const (
-	// A request is retried 7 times, each after 4.096 µs << 16, so a queue pair
-	// reports a dead peer after about 2 s.
-	ackTimeout = 16
-	retries    = 7
+	// A request is retried 6 times, each after 4.096 µs << 18, so a queue pair reports
+	// a dead peer after about 8 s. Soft-RoCE takes 7, the most, to mean for ever.
+	ackTimeout = 18
+	retries    = 6
 	rnrTimer   = 12
 	hopLimit   = 64
 	// spinFor is how long a poll spins before it starts to sleep.

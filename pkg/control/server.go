@@ -145,7 +145,11 @@ func (s *Server) serveStream(stream *quic.Stream, caller identity.Principal, mux
 	if err == nil || stream.Context().Err() != nil {
 		return
 	}
-	s.cfg.Log.Warn("request refused", "op", request.Op, "caller", caller, "err", err)
+	level := slog.LevelWarn
+	if errors.Is(err, wire.NotFound) { // fabricctl looks for a lease by asking every provider.
+		level = slog.LevelDebug
+	}
+	s.cfg.Log.Log(stream.Context(), level, "request refused", "op", request.Op, "caller", caller, "err", err)
 	if err := wire.WriteFrame(stream, wire.Frame{Op: request.Op, Status: wire.StatusOf(err), Payload: []byte(err.Error())}); err != nil {
 		stream.CancelWrite(0)
 	}

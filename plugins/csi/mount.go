@@ -59,6 +59,20 @@ func (s *nodeService) mount(source, path, disk string, options []string) error {
 	return nil
 }
 
+// flush writes out the filesystem at path. Unmounting would not, if some other mount
+// namespace still had a copy of the mount.
+func flush(path string) error {
+	if mounts, err := mountsAt(path); len(mounts) == 0 {
+		return err
+	}
+	dir, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	return os.NewSyscallError("syncfs", unix.Syncfs(int(dir.Fd())))
+}
+
 func unmount(path string) error {
 	for {
 		if mounts, err := mountsAt(path); len(mounts) == 0 {

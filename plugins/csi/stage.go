@@ -71,6 +71,11 @@ func (s *nodeService) detach(ctx context.Context, handle wire.VolumeHandle, path
 			return err
 		}
 	}
+	if held && h.Lost == 0 {
+		if err := flush(path); err != nil { // The disk is dead already, and unstaging must still complete.
+			s.Log.Warn("cannot flush a volume", "lease", h.ID, "err", err)
+		}
+	}
 	if err := unmount(path); err != nil || !held {
 		return err
 	}

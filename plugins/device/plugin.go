@@ -86,13 +86,12 @@ func (*plugin) GetDevicePluginOptions(context.Context, *deviceplugin.Empty) (*de
 // ListAndWatch offers the units while the node has an active RDMA port.
 func (p *plugin) ListAndWatch(_ *deviceplugin.Empty, stream deviceplugin.DevicePlugin_ListAndWatchServer) error {
 	for sent := ""; ; {
-		health := deviceplugin.Healthy
-		_, why := p.Ports.List()
-		if why != nil {
-			health = deviceplugin.Unhealthy
+		health, log := deviceplugin.Healthy, p.Log
+		if _, err := p.Ports.List(); err != nil {
+			health, log = deviceplugin.Unhealthy, log.With("why", err)
 		}
 		if health != sent {
-			p.Log.Info("advertising", "resource", p.resource, "health", health, "why", why)
+			log.Info("advertising", "resource", p.resource, "health", health)
 			if err := stream.Send(p.units(health)); err != nil {
 				return err
 			}

@@ -6,5 +6,6 @@ authorization: {mode: AlwaysAllow}
 makeIPTablesUtilChains: false
 # Spare the emulated CPUs, and let tests kill a container more than once.
 localStorageCapacityIsolation: false
+volumeStatsAggPeriod: -1s
 featureGates: {KubeletCrashLoopBackOffMax: true}
 crashLoopBackOff: {maxContainerRestartPeriod: 2s}

@@ -2,7 +2,7 @@ apiVersion: storage.k8s.io/v1
 kind: StorageClass
 metadata: {name: fabricbios-keep}
 provisioner: nvmeof.fabricbios.io
-parameters: {pool: n2/default, leaseTTL: 45s, onLoss: keep}
+parameters: {pool: n2/default, leaseTTL: 60s, onLoss: keep}
 ---
 apiVersion: node.k8s.io/v1
 kind: RuntimeClass

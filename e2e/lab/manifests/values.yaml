@@ -6,7 +6,7 @@ controller:
   tolerations: [{operator: Exists}]
 classes:
   rdma:
-    - {name: rdma, regionSize: 4Mi, leaseTTL: 45s}
-    - {name: rdma-keep, regionSize: 4Mi, leaseTTL: 45s, onLoss: keep}
+    - {name: rdma, regionSize: 4Mi, leaseTTL: 60s}
+    - {name: rdma-keep, regionSize: 4Mi, leaseTTL: 60s, onLoss: keep}
 storageClass:
-  parameters: {pool: n2/default, leaseTTL: 45s}
+  parameters: {pool: n2/default, leaseTTL: 60s}
