@@ -24,7 +24,7 @@ show() {
   done
 }
 
-clean_up() { kubectl delete namespace "$NAMESPACE" --wait=false >/dev/null; }
+clean_up() { kubectl delete namespace "$NAMESPACE" --wait=false &>/dev/null; }
 
 step "Starting three pods on n1: with a volume on n2, with a VF, and with RDMA memory on n2"
 kubectl create namespace "$NAMESPACE" >/dev/null
