@@ -34,7 +34,8 @@ func newScene(t *testing.T) scene {
 		if t.Failed() {
 			s.dump(t)
 		}
-		kubectl(t, "-n", s.namespace, "delete", "deployments,pods,pvc", "--all")
+		kubectl(t, "-n", s.namespace, "delete", "deployments", "--all", "--cascade=foreground") // Or they would replace the pods.
+		kubectl(t, "-n", s.namespace, "delete", "pods,pvc", "--all")
 		kubectl(t, "delete", "namespace", s.namespace, "--wait=false")
 		awaitNoLeases(t)
 		eventually(t, "the kernels are as they were", func() error {

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"strings"
 	"syscall"
 	"time"
 
@@ -40,7 +41,7 @@ func run() error {
 		if err := roundTrip(ctx, region, uint64(round)); err == nil {
 			fmt.Printf("ok %d: RDMA WRITE and READ of 4 KiB on %s\n", round, region.Provider())
 		} else if ctx.Err() == nil {
-			fmt.Printf("FAILED %d: %v; the agent says: %v\n", round, err, region.Check(ctx))
+			fmt.Printf("FAILED %d: %v; the agent says: %s\n", round, err, askAgent(ctx, region))
 		}
 		select {
 		case <-ctx.Done():
@@ -48,6 +49,16 @@ func run() error {
 		}
 	}
 	return nil
+}
+
+// askAgent does not wait long: a lease may have expired because the agent is frozen.
+func askAgent(ctx context.Context, region *rdmaclient.Region) string {
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+	defer cancel()
+	if err := region.Check(ctx); err != nil {
+		return strings.ReplaceAll(err.Error(), "\n", ": ")
+	}
+	return "the lease is held"
 }
 
 func roundTrip(ctx context.Context, region *rdmaclient.Region, round uint64) error {
