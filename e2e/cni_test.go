@@ -8,6 +8,8 @@ import (
 	"testing"
 
 	"sigs.k8s.io/yaml"
+
+	"fabricbios.io/fabricbios/internal/check"
 )
 
 // exampleNetworks returns the spec.config of each example NetworkAttachmentDefinition.
@@ -77,7 +79,7 @@ func TestLibcni(t *testing.T) {
 		before := kernelState(t)
 		_, call := netns(t)
 		_, err := call("add", pick(`"vlan": 7, "link_state": "enable"`))
-		wantError(t, err, "link_state")
+		check.Says(t, err, "link_state")
 		if after := kernelState(t); after != before {
 			t.Errorf("before:\n%s\nafter:\n%s", before, after)
 		}

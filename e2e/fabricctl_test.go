@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"slices"
 	"testing"
-	"time"
 
 	"fabricbios.io/fabricbios/pkg/audit"
 	"fabricbios.io/fabricbios/pkg/wire"
@@ -26,15 +25,12 @@ func fabricctl(args ...string) (string, error) {
 // query retries, because a daemon may just have been restarted.
 func query[T any](t *testing.T, args ...string) T {
 	t.Helper()
-	for start := time.Now(); ; time.Sleep(2 * time.Second) {
-		out, err := fabricctl(append(args, "-o", "json")...)
-		if err == nil {
-			return decode[T](t, out)
-		}
-		if time.Since(start) > patience {
-			t.Fatal(err)
-		}
-	}
+	var out string
+	eventually(t, "fabricctl answers", func() (err error) {
+		out, err = fabricctl(append(args, "-o", "json")...)
+		return err
+	})
+	return decode[T](t, out)
 }
 
 // leasesOf returns the one active lease of each pod, in order.

@@ -90,13 +90,6 @@ func eventually(t *testing.T, what string, try func() error) {
 	}
 }
 
-func wantError(t *testing.T, err error, text string) {
-	t.Helper()
-	if err == nil || !strings.Contains(err.Error(), text) {
-		t.Fatalf("got error %v, want one with %q", err, text)
-	}
-}
-
 // install builds a program, with go build or go test -c, and returns its path on the nodes.
 func install(t *testing.T, name string, build ...string) string {
 	t.Helper()

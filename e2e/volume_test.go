@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"fabricbios.io/fabricbios/internal/check"
 	"fabricbios.io/fabricbios/pkg/audit"
 	"fabricbios.io/fabricbios/pkg/wire"
 )
@@ -36,7 +37,7 @@ func TestFence(t *testing.T) {
 	on(t, "n2", "mkdir "+subsystem+"/namespaces/2")
 
 	_, err := fabricctl("lease", "revoke", l.ID.String())
-	wantError(t, err, "FENCED: access is cut off")
+	check.Says(t, err, "FENCED: access is cut off")
 	wantResourceState(t, l.Resource, "FENCED")
 	next := s.replacement(t, old)
 	next.awaitEvent(t, "FailedMount", wire.Fenced.Error())
@@ -44,7 +45,7 @@ func TestFence(t *testing.T) {
 	restart(t, "n2", "fabricbiosd")
 	wantResourceState(t, l.Resource, "FENCED")
 	_, err = fabricctl("resource", "remediate", l.Resource)
-	wantError(t, err, "namespaces/2 is not ours")
+	check.Says(t, err, "namespaces/2 is not ours")
 	wantResourceState(t, l.Resource, "FENCED")
 
 	on(t, "n2", "rmdir "+subsystem+"/namespaces/2")

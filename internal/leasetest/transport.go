@@ -28,7 +28,7 @@ type Transport struct {
 	Local     bool
 
 	mu    sync.Mutex
-	bound map[wire.LeaseID]wire.QueuePair
+	bound map[wire.LeaseID]bool
 	hooks map[Step]func(lease.Lease) error
 }
 
@@ -39,14 +39,8 @@ func (t *Transport) On(step Step, hook func(lease.Lease) error) {
 
 // Bound reports whether a lease gives access now.
 func (t *Transport) Bound(id wire.LeaseID) (ok bool) {
-	t.locked(func() { _, ok = t.bound[id] })
+	t.locked(func() { ok = t.bound[id] })
 	return ok
-}
-
-// Peer returns what a lease was last connected to.
-func (t *Transport) Peer(id wire.LeaseID) (peer wire.QueuePair) {
-	t.locked(func() { peer = t.bound[id] })
-	return peer
 }
 
 // Wipe loses every binding, as a reboot does.
@@ -56,7 +50,7 @@ func (t *Transport) locked(fn func()) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.bound == nil {
-		t.bound, t.hooks = map[wire.LeaseID]wire.QueuePair{}, map[Step]func(lease.Lease) error{}
+		t.bound, t.hooks = map[wire.LeaseID]bool{}, map[Step]func(lease.Lease) error{}
 	}
 	fn()
 }
@@ -95,14 +89,8 @@ func (t *Transport) Prepare(_ context.Context, l lease.Lease, _ wire.Params) ([]
 
 // Bind gives access before it runs its hook, so a failure leaves something to undo.
 func (t *Transport) Bind(_ context.Context, l lease.Lease, _ wire.Params) (wire.Binding, error) {
-	t.locked(func() { t.bound[l.ID] = wire.QueuePair{} })
+	t.locked(func() { t.bound[l.ID] = true })
 	return wire.Binding{RDMA: &wire.RDMABinding{RKey: 7, Length: l.Size}}, t.run(Bind, l)
-}
-
-// Connect implements lease.Connector.
-func (t *Transport) Connect(_ context.Context, l lease.Lease, peer wire.QueuePair) error {
-	t.locked(func() { t.bound[l.ID] = peer })
-	return nil
 }
 
 // Teardown implements lease.Transport.
@@ -130,7 +118,7 @@ func (t *Transport) Recover(_ context.Context, leases []lease.Lease) map[wire.Le
 	lost := map[wire.LeaseID]error{}
 	for _, l := range leases {
 		if l.EarlierBoot {
-			t.locked(func() { t.bound[l.ID] = wire.QueuePair{} })
+			t.locked(func() { t.bound[l.ID] = true })
 		} else if !t.Bound(l.ID) {
 			lost[l.ID] = errors.New("the binding is gone")
 		}
