@@ -3,11 +3,11 @@ IMAGE   ?= fabricbios:$(VERSION)
 BIN     ?= $(CURDIR)/bin
 
 # One set of flags for the build, the lint and the lab, so that they share Go's cache.
-export CGO_ENABLED := 0
 export GOFLAGS := $(GOFLAGS) -trimpath
 
 # The lab needs root, and root needs the caller's Go.
 LAB := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=FABRICBIOS_LAB_DIR,FABRICBIOS_KUBERNETES_DIR env "PATH=$(PATH)" GOFLAGS=-buildvcs=false) e2e/lab/lab.sh
+BUILD := go build -ldflags '-s -w -X fabricbios.io/fabricbios/internal/version.version=$(VERSION)' -o '$(BIN)/'
 E2E := go test -tags e2e -count=1 -v ./e2e
 
 .PHONY: help build image test lint try demo e2e e2e-full lab-up lab-redeploy lab-down
@@ -15,8 +15,10 @@ E2E := go test -tags e2e -count=1 -v ./e2e
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-13s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
+# The CNI plugin runs on the host, whatever its libc, so it is linked statically.
 build: ## Build every binary into bin/
-	go build -ldflags '-s -w -X fabricbios.io/fabricbios/internal/version.version=$(VERSION)' -o '$(BIN)/' ./cmd/...
+	$(BUILD) $(filter-out %-cni,$(wildcard ./cmd/*))
+	CGO_ENABLED=0 $(BUILD) ./cmd/fabricbios-cni
 
 image: ## Build the container image
 	docker build --build-arg VERSION=$(VERSION) -t $(IMAGE) .

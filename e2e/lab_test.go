@@ -95,7 +95,6 @@ func install(t *testing.T, name string, build ...string) string {
 	t.Helper()
 	path := filepath.Join(os.Getenv("FABRICBIOS_LAB_DIR"), "run/share", name)
 	cmd := exec.CommandContext(t.Context(), "go", append([]string{build[0], "-trimpath", "-ldflags=-s -w", "-o", path}, build[1:]...)...)
-	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
 	if out, err := cmd.CombinedOutput(); err != nil {
 		t.Fatalf("build %s: %v\n%s", name, err, out)
 	}

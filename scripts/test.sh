@@ -15,7 +15,7 @@ remove_log() { rm -f "$log"; }
 on_exit remove_log
 
 step "go test -race"
-if ! CGO_ENABLED=1 go test -race -count=1 -v ./... | tee "$log" | grep --line-buffered -E '^(ok|FAIL)\s'; then
+if ! go test -race -count=1 -v ./... | tee "$log" | grep --line-buffered -E '^(ok|FAIL)\s'; then
   grep -vE '^(=== |\s*--- PASS|PASS$|\?)' "$log"
   exit 1
 fi

@@ -57,7 +57,7 @@ func runIsolated() (code int, _ error) {
 	}
 	defer os.RemoveAll(dir)
 	build := exec.Command("go", "build", "-trimpath", "-o", dir+"/", "../../cmd/...", "github.com/containernetworking/plugins/plugins/ipam/host-local")
-	build.Env, build.Stderr = append(os.Environ(), "CGO_ENABLED=0"), os.Stderr
+	build.Stderr = os.Stderr
 	if err := errors.Join(build.Run(), os.Rename(dir+"/fabricbios-cni", dir+"/fabricbios")); err != nil {
 		fmt.Fprintln(os.Stderr, "build the binaries:", err)
 		return 1, nil

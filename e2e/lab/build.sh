@@ -6,7 +6,7 @@ HELM_VERSION=4.2.0
 KUBERNETES_PROGRAMS=(kube-apiserver kube-controller-manager kube-scheduler kube-proxy kubelet kubectl)
 GUEST_PACKAGES=linux-image-amd64,qemu-system-x86,kmod,udev,iproute2,iputils-ping,nftables,iptables,\
 conntrack,procps,util-linux,mount,e2fsprogs,nvme-cli,rdma-core,ibverbs-utils,ibverbs-providers,\
-containerd,crun,containernetworking-plugins,etcd-server,pciutils,busybox-static,openssh-server
+containerd,crun,containernetworking-plugins,etcd-server,pciutils,cxl,busybox-static,openssh-server
 
 # cached NAME INPUTS FUNCTION runs FUNCTION unless it has already finished with the same INPUTS.
 cached() {
@@ -21,7 +21,7 @@ cached() {
 build_lab() {
   [[ $(uname -m) == x86_64 ]] || die "the lab runs on x86-64 only"
   need mmdebstrap:mmdebstrap /usr/share/keyrings/debian-archive-keyring.gpg:debian-archive-keyring \
-    ip:iproute2 ssh:openssh-client openssl:openssl mke2fs:e2fsprogs curl:curl
+    ip:iproute2 ssh:openssh-client openssl:openssl mke2fs:e2fsprogs curl:curl gcc:gcc
   cached kubernetes "$KUBERNETES_VERSION $HELM_VERSION ${FABRICBIOS_KUBERNETES_DIR:-}" fetch_kubernetes
   cached tree "$GUEST_PACKAGES" build_tree
   cached disk "$(cat "$LAB"/{kubernetes,tree}.stamp "$HERE"/guest/*)" build_disk

@@ -49,11 +49,11 @@ build_images() {
   step "Building the product and csi-provisioner (several minutes, the first time)"
   local stage=$LAB/run/stage
   make -s -C "$REPO" build BIN="$stage/product/usr/local/bin"
-  CGO_ENABLED=0 go -C "$REPO/e2e/tools" build -trimpath -ldflags '-s -w' -o "$LAB/provisioner/" tool
+  go -C "$REPO/e2e/tools" build -trimpath -ldflags '-s -w' -o "$LAB/provisioner/" tool
   [[ -d $stage/tools ]] || stage_tools "$stage/tools"
   pack_busybox
   pack_image fabricbios docker.io/library/fabricbios:0.1.0 null "$stage/tools" "$stage/product"
-  pack_image provisioner localhost/csi-provisioner:lab null "$LAB/provisioner"
+  pack_image provisioner localhost/csi-provisioner:lab null "$stage/tools" "$LAB/provisioner"
 }
 
 # preload_images makes the disk that the guests mount as containerd's root. The

@@ -53,12 +53,13 @@ start_guests() {
 # QEMU comes from the guest tree, because versions before 8 have no igb.
 start_guest() {
   # Emulation is fastest with one CPU that has neither AVX nor byte-wise string moves.
-  local node=$1 n=${1#n} accel=(-accel tcg -cpu Westmere -smp 1)
+  # Linux commits no CXL region if it sees the hypervisor flag.
+  local node=$1 n=${1#n} accel=(-accel tcg -cpu "Westmere,-hypervisor" -smp 1)
   # Coarse timers spare it the Go runtime's 20 µs sleeps.
   local quick="highres=off mitigations=off init_on_alloc=0 norandmaps nowatchdog apparmor=0 audit=0 cryptomgr.notests tsc=reliable quiet"
   # /dev/kvm can exist on a CPU that cannot use it.
-  if [[ -w /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo; then accel=(-accel kvm -cpu host -smp 2); fi
-  tree_daemon "$node" qemu-system-x86_64 "${accel[@]}" -m 3G -machine q35 \
+  if [[ -w /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo; then accel=(-accel kvm -cpu "host,-hypervisor" -smp 2); fi
+  tree_daemon "$node" qemu-system-x86_64 "${accel[@]}" -m 3G,maxmem=8G,slots=4 -machine q35,cxl=on \
     -nodefaults -display none -serial stdio -kernel /vmlinuz -initrd /lab/initrd.img \
     -append "console=ttyS0 $quick lab_node=$n" \
     -drive file=/lab/disk.img,format=raw,if=none,id=disk,snapshot=on -device virtio-blk-pci,drive=disk \
@@ -67,7 +68,10 @@ start_guest() {
     -device virtio-rng-pci \
     -netdev "tap,id=cluster,ifname=$node-0,script=no,downscript=no" -device "virtio-net-pci,netdev=cluster,mac=52:54:00:00:00:0$n" \
     -device pcie-root-port,id=slot1,slot=1 \
-    -netdev "tap,id=fabric,ifname=$node-1,script=no,downscript=no" -device "igb,bus=slot1,netdev=fabric,mac=52:54:00:00:01:0$n"
+    -netdev "tap,id=fabric,ifname=$node-1,script=no,downscript=no" -device "igb,bus=slot1,netdev=fabric,mac=52:54:00:00:01:0$n" \
+    -object memory-backend-ram,id=cxlmem,share=on,size=256M -device pxb-cxl,bus_nr=52,bus=pcie.0,id=cxl.1 \
+    -device cxl-rp,port=0,bus=cxl.1,id=cxlrp,chassis=1,slot=2 -device cxl-type3,bus=cxlrp,volatile-memdev=cxlmem \
+    -M cxl-fmw.0.targets.0=cxl.1,cxl-fmw.0.size=4G
 }
 
 stop_machines() {
