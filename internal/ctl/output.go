@@ -59,12 +59,15 @@ type fenceView struct {
 	Cause    string          `json:"cause"`
 	CutOff   bool            `json:"cutOff"`
 	Since    time.Time       `json:"since"`
+	Fault    bool            `json:"fault,omitempty"`
 }
 
 func (v *fenceView) String() string {
 	switch {
 	case v == nil:
 		return ""
+	case v.Fault:
+		return "needs a reset; " + v.Cause
 	case v.CutOff:
 		return "access is cut off; " + v.Cause
 	default:

@@ -23,14 +23,26 @@ type resourceView struct {
 	Capacity uint64          `json:"capacity,omitempty"`
 	Used     uint64          `json:"used,omitempty"`
 	// Reason explains FENCED and UNAVAILABLE.
-	Reason string     `json:"reason,omitempty"`
-	Fence  *fenceView `json:"fence,omitempty"`
+	Reason string      `json:"reason,omitempty"`
+	Fence  *fenceView  `json:"fence,omitempty"`
+	Device *deviceView `json:"device,omitempty"`
 
 	provider wire.Provider
 }
 
+type deviceView struct {
+	Model        string  `json:"model,omitempty"`
+	PCIPath      string  `json:"pciPath,omitempty"`
+	NUMA         *uint16 `json:"numa,omitempty"`
+	Shares       uint16  `json:"shares,omitempty"`
+	ComputeUnits uint32  `json:"computeUnits,omitempty"`
+}
+
 func viewResource(p wire.Provider, r wire.Resource) resourceView {
-	v := resourceView{ID: r.ID, Provider: p.Name, Leases: r.Leases, Capacity: r.Capacity, Used: r.Used, Fence: (*fenceView)(r.Fence), provider: p}
+	v := resourceView{
+		ID: r.ID, Provider: p.Name, Leases: r.Leases, Capacity: r.Capacity, Used: r.Used,
+		Fence: (*fenceView)(r.Fence), Device: (*deviceView)(r.Device), provider: p,
+	}
 	if r.Type != 0 {
 		v.Type = r.Type.String()
 	}
@@ -50,7 +62,7 @@ func viewResource(p wire.Provider, r wire.Resource) resourceView {
 func (o *options) resourceCommand() *cobra.Command {
 	return group("resource", "List resources and clear fences",
 		o.command("list", "List what each provider has", (*fabric).listResources),
-		o.command("remediate ID", "Tear a FENCED resource down again, and clear its fence if that is verified", (*fabric).remediate))
+		o.command("remediate ID", "Tear a FENCED resource down again, reset and test it if it is a GPU, and clear its fence if that is verified", (*fabric).remediate))
 }
 
 func (f *fabric) queryResources(ctx context.Context) ([]resourceView, error) {

@@ -86,7 +86,8 @@ func (r NetnsRef) Open() (*Netns, error) {
 		return nil, err
 	}
 	for _, path := range paths {
-		if n, err := r.openAt(path); !errors.Is(err, ErrNetnsGone) {
+		// A process that we may not look at is outside our user namespace, and so is no pod's.
+		if n, err := r.openAt(path); !errors.Is(err, ErrNetnsGone) && !errors.Is(err, unix.EACCES) {
 			return n, err
 		}
 	}
@@ -94,13 +95,12 @@ func (r NetnsRef) Open() (*Netns, error) {
 }
 
 func (r NetnsRef) openAt(path string) (*Netns, error) {
-	var stat unix.Stat_t
-	if unix.Stat(path, &stat) != nil || stat.Ino != r.Inode {
-		return nil, ErrNetnsGone
+	if err := r.isAt(path); err != nil {
+		return nil, err
 	}
 	handle, found, err := openNetns(path)
 	if err != nil {
-		if unix.Stat(path, &stat) != nil || stat.Ino != r.Inode || errors.Is(err, fs.ErrNotExist) {
+		if errors.Is(r.isAt(path), ErrNetnsGone) || errors.Is(err, fs.ErrNotExist) {
 			return nil, ErrNetnsGone // It went between the two looks.
 		}
 		return nil, fmt.Errorf("enter %s: %w", path, err)
@@ -113,6 +113,18 @@ func (r NetnsRef) openAt(path string) (*Netns, error) {
 		return nil, errors.Join(err, handle.Close())
 	}
 	return &Netns{links, handle}, nil
+}
+
+// isAt returns ErrNetnsGone only if the path is known not to lead to the namespace.
+func (r NetnsRef) isAt(path string) error {
+	var stat unix.Stat_t
+	switch err := unix.Stat(path, &stat); {
+	case IsGone(err) || err == nil && stat.Ino != r.Inode:
+		return ErrNetnsGone
+	case err != nil:
+		return fmt.Errorf("stat %s: %w", path, err)
+	}
+	return nil
 }
 
 // Fd returns a descriptor of the namespace, valid until Close.

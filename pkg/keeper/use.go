@@ -14,6 +14,15 @@ func (k *Keeper) Bind(ctx context.Context, h Holding, peer wire.QueuePair) error
 	return err
 }
 
+// LocalResources returns the inventory of the node's own provider.
+func (k *Keeper) LocalResources(ctx context.Context) (resources []wire.Resource, _ error) {
+	err := control.Stream(ctx, k.client, control.ProviderPeer(k.cfg.Local), wire.ResourceQuery, wire.Empty{}, func(page wire.Resources) error {
+		resources = append(resources, page.Resources...)
+		return nil
+	})
+	return resources, err
+}
+
 // Volume returns the provider's record of a leased volume.
 func (k *Keeper) Volume(ctx context.Context, h Holding) (wire.Volume, error) {
 	return control.Call(ctx, k.client, control.ProviderPeer(h.Provider), wire.VolumeQuery, wire.LeaseRef{Lease: h.ID})

@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
+	"slices"
 
 	"google.golang.org/protobuf/proto"
 	deviceplugin "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
@@ -15,7 +17,9 @@ import (
 type Allocation struct {
 	PodUID   string
 	Resource string
-	Reply    *deviceplugin.ContainerAllocateResponse
+	// Units are the IDs of the devices.
+	Units []string
+	Reply *deviceplugin.ContainerAllocateResponse
 }
 
 // Allocations reads the kubelet's device checkpoint. No API does its job: the
@@ -33,6 +37,7 @@ func (k Kubelet) Allocations() ([]Allocation, error) {
 		Data struct {
 			PodDeviceEntries []struct {
 				PodUID, ResourceName string
+				DeviceIDs            map[string][]string // by NUMA node
 				AllocResp            []byte
 			}
 		}
@@ -46,7 +51,8 @@ func (k Kubelet) Allocations() ([]Allocation, error) {
 		if err := proto.Unmarshal(entry.AllocResp, &reply); err != nil {
 			return nil, fmt.Errorf("%s: pod %s: %w", path, entry.PodUID, err)
 		}
-		allocations = append(allocations, Allocation{PodUID: entry.PodUID, Resource: entry.ResourceName, Reply: &reply})
+		units := slices.Concat(slices.Collect(maps.Values(entry.DeviceIDs))...)
+		allocations = append(allocations, Allocation{PodUID: entry.PodUID, Resource: entry.ResourceName, Units: units, Reply: &reply})
 	}
 	return allocations, nil
 }

@@ -95,6 +95,9 @@ func (p *NodePods) Run(ctx context.Context) error {
 // Changed receives after pods were updated or deleted.
 func (p *NodePods) Changed() <-chan struct{} { return p.changed }
 
+// Synced reports whether the cache has been filled.
+func (p *NodePods) Synced() bool { return p.informer.HasSynced() }
+
 // Get returns a pod from the cache, or nil.
 func (p *NodePods) Get(uid string) *corev1.Pod {
 	found, _ := p.informer.GetIndexer().ByIndex(byUID, uid) // It fails only for an unknown index.

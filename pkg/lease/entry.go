@@ -74,11 +74,18 @@ func (r *record) bars() []bar {
 	return slices.Compact(bars)
 }
 
+func (t *Table) enforce(b bar) {
+	if !t.bars[b] {
+		t.bars[b] = true
+		t.epochs[b.Resource]++
+	}
+}
+
 // impose enforces bars at once, and submits them. The caller holds mu.
 func (t *Table) impose(bars []bar) (wait func() error) {
 	var changes []store.Change
 	for _, b := range bars {
-		t.bars[b] = true
+		t.enforce(b)
 		value, err := wire.Marshal(b)
 		if err != nil {
 			return func() error { return err }

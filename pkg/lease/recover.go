@@ -38,7 +38,7 @@ func (t *Table) load() error {
 	return t.cfg.Store.Each(barBucket, func(value []byte) error {
 		var b bar
 		err := wire.Unmarshal(value, &b)
-		t.bars[b] = true
+		t.enforce(b)
 		return err
 	})
 }

@@ -1,8 +1,7 @@
 package lease
 
 import (
-	"errors"
-	"fmt"
+	"cmp"
 	"maps"
 	"slices"
 
@@ -82,7 +81,7 @@ func (t *Table) fenceOn(resource wire.ResourceID) (fence *wire.Fence) {
 			fence = e.Lease.Fence
 		}
 	}
-	return fence
+	return cmp.Or(fence, t.faults[resource])
 }
 
 func (e *entry) fences(resource wire.ResourceID) bool { return e.Lease.Fence.Resource == resource }
@@ -96,12 +95,14 @@ func (t *Table) WhileVacant(resource wire.ResourceID, fn func() error) error {
 	}
 	t.locked[resource] = true
 	t.mu.Unlock()
-	defer func() {
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		delete(t.locked, resource)
-	}()
+	defer t.unlock(resource)
 	return fn()
+}
+
+func (t *Table) unlock(resource wire.ResourceID) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.locked, resource)
 }
 
 // Resources returns the inventory, sorted, with each resource's use and fence. What
@@ -121,16 +122,19 @@ func (t *Table) Resources() []wire.Resource {
 
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	include := func(id wire.ResourceID, e *entry) {
+	include := func(id wire.ResourceID, typ wire.ResourceType) {
 		if _, ok := all[id]; !ok {
-			all[id] = wire.Resource{ID: id, Type: e.Lease.Type}
+			all[id] = wire.Resource{ID: id, Type: typ}
 		}
 	}
 	for id, u := range t.usage {
-		include(id, u.latest)
+		include(id, u.latest.Lease.Type)
 	}
 	for e := range t.fenced {
-		include(e.Lease.Fence.Resource, e)
+		include(e.Lease.Fence.Resource, e.Lease.Type)
+	}
+	for id := range t.faults {
+		include(id, 0)
 	}
 	resources := make([]wire.Resource, 0, len(all))
 	for _, id := range slices.Sorted(maps.Keys(all)) {
@@ -139,31 +143,4 @@ func (t *Table) Resources() []wire.Resource {
 		resources = append(resources, r)
 	}
 	return resources
-}
-
-// Remediate tears down again every lease behind a resource's fence. The fence
-// clears only if all of them are verified.
-func (t *Table) Remediate(resource wire.ResourceID, actor string) error {
-	t.mu.Lock()
-	fence := t.fenceOn(resource)
-	var behind []*entry
-	for e := range t.fenced {
-		if fence != nil && (e.fences(resource) || e.fences(resource.Kind().Resource())) {
-			behind = append(behind, e)
-		}
-	}
-	t.mu.Unlock()
-	if fence == nil {
-		return wire.Errorf(wire.NotFound, "%s is not fenced", resource)
-	}
-	var errs []error
-	for _, e := range behind {
-		if err := t.remediate(e, actor); err != nil {
-			errs = append(errs, fmt.Errorf("lease %s: %w", e.Lease.ID, err))
-		}
-	}
-	if len(errs) > 0 {
-		return wire.Errorf(wire.Fenced, "%s stays fenced: %w", resource, errors.Join(errs...))
-	}
-	return nil
 }

@@ -6,6 +6,7 @@ package lease
 import (
 	"cmp"
 	"context"
+	"errors"
 	"log/slog"
 	"sync"
 	"time"
@@ -78,7 +79,9 @@ type Table struct {
 	usage    map[wire.ResourceID]usage
 	locked   map[wire.ResourceID]bool
 	fenced   map[*entry]bool
+	faults   map[wire.ResourceID]*wire.Fence
 	bars     map[bar]bool
+	epochs   map[wire.ResourceID]uint64 // the number of bars on each resource
 	timers   timers
 	watchers map[*watcher]bool
 }
@@ -94,17 +97,24 @@ func Open(cfg Config) (*Table, error) {
 		usage:     map[wire.ResourceID]usage{},
 		locked:    map[wire.ResourceID]bool{},
 		fenced:    map[*entry]bool{},
+		faults:    map[wire.ResourceID]*wire.Fence{},
 		bars:      map[bar]bool{},
+		epochs:    map[wire.ResourceID]uint64{},
 		watchers:  map[*watcher]bool{},
 	}
 	for kind := range cfg.Transports {
 		t.teardowns[kind] = make(chan struct{}, teardownsAtOnce)
 	}
-	if err := t.load(); err != nil {
+	if err := errors.Join(t.load(), t.loadFaults()); err != nil {
 		return nil, err
 	}
 	t.ctx, t.cancel = context.WithCancel(context.Background())
 	t.work.Go(t.runTimers)
+	for _, transport := range cfg.Transports {
+		if repairable, ok := transport.(Repairable); ok {
+			t.work.Go(func() { repairable.Monitor(t.ctx, t.reportFault) })
+		}
+	}
 	if err := t.recover(); err != nil {
 		t.Close()
 		return nil, err

@@ -2,7 +2,6 @@ package lease
 
 import (
 	"context"
-	"strings"
 	"sync"
 	"time"
 
@@ -92,10 +91,7 @@ func (t *Table) markEnded(e *entry) error {
 // fence closes the resource to new leases at once, has the transport isolate it,
 // and describes the outcome.
 func (t *Table) fence(e *entry, cause error) string {
-	fence := wire.Fence{Resource: e.Lease.Resource, Cause: cause.Error(), Since: t.cfg.Clock.Now().Wall}
-	if len(fence.Cause) > maxCause {
-		fence.Cause = strings.ToValidUTF8(fence.Cause[:maxCause], "")
-	}
+	fence := t.newFence(e.Lease.Resource, cause)
 	t.mu.Lock()
 	e.Lease.Fence, t.fenced[e] = &fence, true
 	t.mu.Unlock()
@@ -135,34 +131,4 @@ func (t *Table) saveFence(e *entry) error {
 	wait := t.save(e.record)
 	t.mu.Unlock()
 	return wait()
-}
-
-func (t *Table) remediate(e *entry, actor string) error {
-	// Until the lease settles, Fence may still be running and would undo the remediation.
-	if err := t.await(t.ctx, e.settled); err != nil {
-		return err
-	}
-	_, err := call(t, e, func(ctx context.Context, l Lease) (struct{}, error) {
-		// After a rival remediation, the resource may have a new holder.
-		if !t.inState(e, wire.StateEnding) {
-			return struct{}{}, nil
-		}
-		transport, err := t.transport(l.Resource)
-		if err == nil {
-			err = transport.Teardown(ctx, l)
-		}
-		if err == nil {
-			err = t.markEnded(e)
-		}
-		return struct{}{}, err
-	})
-	detail := "fence cleared"
-	if err != nil {
-		detail = "failed: " + err.Error()
-	}
-	t.mu.Lock()
-	attempt := t.event(audit.Remediate, e, actor, detail)
-	t.mu.Unlock()
-	t.log(attempt)
-	return err
 }

@@ -58,6 +58,8 @@ type Lease struct {
 	Binding wire.Binding
 	// EarlierBoot says that the machine has rebooted since the lease was bound.
 	EarlierBoot bool
+	// Epoch counts the pods that a revocation has ever barred from the resource.
+	Epoch uint64
 }
 
 // Isolation is the outcome of Transport.Fence.
@@ -111,7 +113,7 @@ func (t *Table) forTransport(e *entry) Lease {
 	defer t.mu.Unlock()
 	return Lease{
 		ID: e.Lease.ID, Resource: e.Lease.Resource, Size: e.Lease.Terms.Size,
-		Intent: e.Intent, Binding: e.Binding,
+		Intent: e.Intent, Binding: e.Binding, Epoch: t.epochs[e.Lease.Resource],
 		EarlierBoot: e.Deadline.BootID != t.cfg.Clock.Now().BootID,
 	}
 }

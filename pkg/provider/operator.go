@@ -18,7 +18,10 @@ func (s *Server) providers(context.Context, identity.Principal, wire.Empty) (wir
 	return wire.Providers{Providers: []wire.Provider{s.public}}, nil
 }
 
-func (s *Server) resources(_ context.Context, _ identity.Principal, _ wire.Empty, send func(wire.Resources) error) error {
+func (s *Server) resources(_ context.Context, caller identity.Principal, _ wire.Empty, send func(wire.Resources) error) error {
+	if caller.Role == identity.Agent && caller.Name != s.cfg.Name {
+		return wire.Errorf(wire.Forbidden, "provider %q lists its resources to its own node's agent, not %s", s.cfg.Name, caller)
+	}
 	return sendPages(s.table.Resources(), resourcesPerPage, func(page []wire.Resource, _ bool) error {
 		return send(wire.Resources{Resources: page})
 	})

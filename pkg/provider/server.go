@@ -91,7 +91,7 @@ func (s *Server) routes() *control.Mux {
 	control.Handle(mux, wire.RevokeBroadcast, s.revoke, agent, identity.Provider, controller, operator)
 
 	control.Handle(mux, wire.ProviderQuery, s.providers, controller, operator)
-	control.HandleStream(mux, wire.ResourceQuery, s.resources, controller, operator)
+	control.HandleStream(mux, wire.ResourceQuery, s.resources, agent, controller, operator)
 	control.Handle(mux, wire.ResourceRemediate, s.remediate, controller, operator)
 	control.HandleStream(mux, wire.AuditQuery, s.readAudit, controller, operator)
 
@@ -102,9 +102,10 @@ func (s *Server) routes() *control.Mux {
 	return mux
 }
 
+// describe leaves out what is numerous and that nobody else places, unless it is fenced.
 func (s *Server) describe() wire.Announcement {
 	resources := slices.DeleteFunc(s.table.Resources(), func(r wire.Resource) bool {
-		return r.ID.Kind() == wire.KindVolume && r.ID.Name() != "" && (r.Fence == nil || r.Fence.Resource != r.ID)
+		return (r.ID.Kind() == wire.KindVolume || r.ID.Kind() == wire.KindCXL) && r.ID.Name() != "" && (r.Fence == nil || r.Fence.Resource != r.ID)
 	})
 	return wire.Announcement{Provider: s.public, Resources: resources, Pools: s.cfg.Volumes.Pools()}
 }

@@ -11,10 +11,13 @@ import (
 // A Binding is what a holder needs to use a resource natively. It may hold
 // secrets, and goes to the holder alone.
 type Binding struct {
-	RDMA  *RDMABinding  `tlv:"0x0200"`
-	NVMe  *NVMeBinding  `tlv:"0x0300"`
-	SRIOV *SRIOVBinding `tlv:"0x0500"`
-	Link  *LinkBinding  `tlv:"0x0580"`
+	RDMA   *RDMABinding   `tlv:"0x0200"`
+	NVMe   *NVMeBinding   `tlv:"0x0300"`
+	SRIOV  *SRIOVBinding  `tlv:"0x0500"`
+	Link   *LinkBinding   `tlv:"0x0580"`
+	GPU    *GPUBinding    `tlv:"0x0600"`
+	CXL    *CXLBinding    `tlv:"0x0700"`
+	Device *DeviceBinding `tlv:"0x0800"`
 }
 
 // An RDMABinding describes a memory region and the queue pair that serves it.

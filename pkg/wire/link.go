@@ -2,7 +2,8 @@ package wire
 
 // Params is what a holder adds to a token's terms in LEASE_ALLOC.
 type Params struct {
-	Link *LinkParams `tlv:"0x0580"`
+	Link   *LinkParams   `tlv:"0x0580"`
+	Device *DeviceParams `tlv:"0x0800"`
 }
 
 // LinkParams says where a provider is to put a network interface, and how to set it up.

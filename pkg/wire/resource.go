@@ -30,6 +30,12 @@ const (
 	KindRDMA    Kind = "rdma"
 	KindVF      Kind = "vf"
 	KindMacvlan Kind = "macvlan"
+	KindGPU     Kind = "gpu"
+	KindCXL     Kind = "cxl"
+	// KindNIC is the use of an RDMA device on the holder's own node.
+	KindNIC Kind = "nic"
+	// KindGPUDirect is like KindRDMA, with its regions in a GPU's memory.
+	KindGPUDirect Kind = "gpudirect"
 )
 
 // Resource returns the ID of the resource with the given name. With no name, the
@@ -64,11 +70,12 @@ type Resource struct {
 	Used     uint64 `tlv:"5"`
 	Leases   uint32 `tlv:"6"`
 	// Unavailable says why the resource takes no new lease, other than a holder or a fence.
-	Unavailable string `tlv:"7"`
-	Fence       *Fence `tlv:"8"`
+	Unavailable string  `tlv:"7"`
+	Fence       *Fence  `tlv:"8"`
+	Device      *Device `tlv:"9"`
 }
 
-// A Fence quarantines a resource whose teardown failed.
+// A Fence quarantines a resource whose teardown failed, or whose hardware did.
 type Fence struct {
 	// Resource is the smallest resource whose isolation is in doubt.
 	Resource ResourceID `tlv:"1"`
@@ -76,6 +83,8 @@ type Fence struct {
 	// CutOff says that the former holder's access was nevertheless seen to end.
 	CutOff bool      `tlv:"3"`
 	Since  time.Time `tlv:"4"`
+	// Fault says that the resource itself awaits a reset, and that no cut-off is in question.
+	Fault bool `tlv:"5"`
 }
 
 // A Pool is storage from which a provider makes volumes.

@@ -34,8 +34,8 @@ type Revocation struct {
 	Note string `tlv:"4"`
 }
 
-// An Announcement says where a provider listens and what it offers. Volumes are
-// listed only while fenced.
+// An Announcement says where a provider listens and what it offers. Volumes and CXL
+// slices are listed only while fenced.
 type Announcement struct {
 	Provider  Provider   `tlv:"1"`
 	IssuedAt  time.Time  `tlv:"2"`

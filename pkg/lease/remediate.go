@@ -1,0 +1,95 @@
+package lease
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"fabricbios.io/fabricbios/pkg/audit"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+// Remediate tears down again every lease behind a resource's fence, and then has a
+// Repairable restore the resource. The fence clears only if all of that succeeds.
+func (t *Table) Remediate(resource wire.ResourceID, actor string) error {
+	repairable, needsRestoring := t.cfg.Transports[resource.Kind()].(Repairable)
+	behind, err := t.behindFence(resource, needsRestoring)
+	if err != nil {
+		return err
+	}
+	success := "fence cleared"
+	if needsRestoring {
+		success = "teardown verified"
+	}
+	for _, e := range behind {
+		failed := t.tearDownAgain(e)
+		t.mu.Lock()
+		attempt := t.event(audit.Remediate, e, actor, outcome(success, failed))
+		t.mu.Unlock()
+		if t.log(attempt); failed != nil {
+			err = errors.Join(err, fmt.Errorf("lease %s: %w", e.Lease.ID, failed))
+		}
+	}
+	if err == nil && needsRestoring {
+		err = t.restore(repairable, resource)
+		t.log(audit.Record{
+			Time: t.cfg.Clock.Now().Wall, Event: audit.Remediate, Resource: resource, Actor: actor,
+			Detail: outcome("reset and tested; fence cleared", err),
+		})
+	}
+	if err != nil {
+		return wire.Errorf(wire.Fenced, "%s stays fenced: %w", resource, err)
+	}
+	return nil
+}
+
+func outcome(success string, err error) string {
+	if err != nil {
+		return "failed: " + err.Error()
+	}
+	return success
+}
+
+// behindFence returns the leases that keep a resource fenced. With asFault, the
+// fence is made to outlast them.
+func (t *Table) behindFence(resource wire.ResourceID, asFault bool) (behind []*entry, _ error) {
+	t.mu.Lock()
+	fence := t.fenceOn(resource)
+	if fence == nil {
+		t.mu.Unlock()
+		return nil, wire.Errorf(wire.NotFound, "%s is not fenced", resource)
+	}
+	for e := range t.fenced {
+		if e.fences(resource) || e.fences(resource.Kind().Resource()) {
+			behind = append(behind, e)
+		}
+	}
+	wait := func() error { return nil }
+	if asFault && t.faults[resource] == nil {
+		wait = t.setFault(wire.Fence{Resource: resource, Cause: fence.Cause, Since: fence.Since})
+	}
+	t.mu.Unlock()
+	return behind, wait()
+}
+
+func (t *Table) tearDownAgain(e *entry) error {
+	// Until the lease settles, Fence may still be running and would undo the remediation.
+	if err := t.await(t.ctx, e.settled); err != nil {
+		return err
+	}
+	_, err := call(t, e, func(ctx context.Context, l Lease) (struct{}, error) {
+		// After a rival remediation, the resource may have a new holder.
+		if !t.inState(e, wire.StateEnding) {
+			return struct{}{}, nil
+		}
+		transport, err := t.transport(l.Resource)
+		if err == nil {
+			err = transport.Teardown(ctx, l)
+		}
+		if err == nil {
+			err = t.markEnded(e)
+		}
+		return struct{}{}, err
+	})
+	return err
+}
