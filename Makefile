@@ -4,6 +4,8 @@ BIN     ?= $(CURDIR)/bin
 
 # One set of flags for the build, the lint and the lab, so that they share Go's cache.
 export GOFLAGS := $(GOFLAGS) -trimpath
+# go-nvml binds functions that its header deprecates.
+export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
 
 # The lab needs root, and root needs the caller's Go.
 LAB := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=FABRICBIOS_LAB_DIR,FABRICBIOS_KUBERNETES_DIR env "PATH=$(PATH)" GOFLAGS=-buildvcs=false) e2e/lab/lab.sh

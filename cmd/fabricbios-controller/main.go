@@ -58,7 +58,8 @@ func (o *options) run(ctx context.Context, log *slog.Logger) error {
 
 func (o *options) config(ctx context.Context, log *slog.Logger) (controller.Config, error) {
 	cfg := controller.Config{
-		Namespace: o.namespace, Address: o.listen, Driver: csi.DriverName, Classes: map[string]wire.Terms{}, Log: log,
+		Namespace: o.namespace, Address: o.listen, Driver: csi.DriverName, Log: log,
+		Classes: map[string]wire.Terms{}, Placements: map[string]controller.Placement{},
 		Accounts: map[string]identity.Role{"fabricbios-provider": identity.Provider, "fabricbios-agent": identity.Agent},
 	}
 	classes, err := config.LoadClasses(o.classes)
@@ -66,7 +67,10 @@ func (o *options) config(ctx context.Context, log *slog.Logger) (controller.Conf
 		return cfg, err
 	}
 	for _, class := range classes {
-		cfg.Classes[class.Resource] = class.Terms
+		if class.Region != "" {
+			cfg.Classes[class.Resource] = class.Terms
+			cfg.Placements[class.Resource] = controller.Placement{Kind: class.Region, Pool: class.Pool}
+		}
 	}
 	if cfg.Kube, err = kube.NewClient(o.kubeconfig); err != nil {
 		return cfg, err

@@ -15,16 +15,17 @@ import (
 
 	"fabricbios.io/fabricbios/internal/cli"
 	"fabricbios.io/fabricbios/internal/statedir"
+	"fabricbios.io/fabricbios/pkg/dataplane/gpu"
 	"fabricbios.io/fabricbios/pkg/dataplane/nvmeof"
 	"fabricbios.io/fabricbios/pkg/identity"
 	"fabricbios.io/fabricbios/pkg/provider"
 )
 
-const helperCommand = "nvmet-helper"
+const helperCommand, selfTestCommand = "nvmet-helper", "gpu-self-test"
 
 type options struct {
 	cli.Member
-	listen, nodeIP, config string
+	listen, nodeIP, config, hostRoot, gpuShareMode string
 }
 
 // The main thread must stay in the host's network namespace, whichever others enter a pod's.
@@ -32,11 +33,14 @@ func init() { runtime.LockOSThread() }
 
 func main() {
 	var o options
-	root := cli.Daemon("fabricbiosd", "fabricbiosd leases this machine's volumes, RDMA memory and network interfaces,\nand takes them back on release, expiry or revocation.", o.run)
+	root := cli.Daemon("fabricbiosd", "fabricbiosd leases this machine's volumes, memory, GPUs and network interfaces,\nand takes them back on release, expiry or revocation.", o.run)
 	o.AddFlags(root, "/var/lib/fabricbios/provider", "run without a cluster, with a CA of its own in --state-dir")
 	root.Flags().StringVar(&o.listen, "listen", "", "UDP `HOST:PORT` to serve on (default :7411, or 127.0.0.1:7411 with --dev)")
 	root.Flags().StringVar(&o.nodeIP, "node-ip", "", "`IP` address at which others reach this machine (default: that of --listen)")
 	root.Flags().StringVar(&o.config, "config", "", "YAML `file` of pools and limits")
+	root.Flags().StringVar(&o.gpuShareMode, "gpu-share-mode", "exclusive", "`mode` of GPU leases: exclusive, or fractional for several on one GPU")
+	root.Flags().StringVar(&o.hostRoot, "host-root", "/", "`directory` at which the host's root is found, for its GPU drivers")
+	root.AddCommand(&cobra.Command{Use: selfTestCommand, Hidden: true, RunE: func(_ *cobra.Command, args []string) error { return gpu.SelfTest(args) }})
 	root.AddCommand(&cobra.Command{Use: helperCommand, Hidden: true, RunE: func(cmd *cobra.Command, _ []string) error {
 		return nvmeof.RunHelper(cmd.InOrStdin(), cmd.OutOrStdout())
 	}})

@@ -1,12 +1,16 @@
 package main
 
 import (
+	"fmt"
 	"log/slog"
 	"net/netip"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"fabricbios.io/fabricbios/internal/config"
+	"fabricbios.io/fabricbios/pkg/dataplane/cxl"
+	"fabricbios.io/fabricbios/pkg/dataplane/gpu"
 	"fabricbios.io/fabricbios/pkg/dataplane/macvlan"
 	"fabricbios.io/fabricbios/pkg/dataplane/nvmeof"
 	"fabricbios.io/fabricbios/pkg/dataplane/rdma"
@@ -24,6 +28,10 @@ func (o *options) providerConfig(name string, ip netip.Addr, log *slog.Logger) (
 	if err != nil {
 		return provider.Config{}, err
 	}
+	gpus, err := o.gpus(file)
+	if err != nil {
+		return provider.Config{}, err
+	}
 	storage, err := o.openStorage(file)
 	if err != nil {
 		return provider.Config{}, err
@@ -32,19 +40,40 @@ func (o *options) providerConfig(name string, ip netip.Addr, log *slog.Logger) (
 	if file.NVMe.Address != "" {
 		nvmeIP = netip.MustParseAddr(file.NVMe.Address)
 	}
+	ports := rdma.Ports{Sysfs: "/sys", Prefer: ip}
+	transports := map[wire.Kind]lease.Transport{
+		wire.KindGPU:       gpus,
+		wire.KindCXL:       cxl.New(uint64(file.CXL.SliceSize)),
+		wire.KindNIC:       rdma.NICs{Ports: ports},
+		wire.KindGPUDirect: rdma.NewGPUDirect(rdma.Config{Ports: ports, Memory: uint64(file.GPUDirect.Memory)}, gpus.Memory()),
+		wire.KindVF:        sriov.Transport{},
+		wire.KindMacvlan:   macvlan.Transport{},
+		wire.KindRDMA:      rdma.New(rdma.Config{Ports: ports, Memory: uint64(file.RDMA.Memory)}),
+		wire.KindVolume: nvmeof.NewTarget(nvmeof.TargetConfig{
+			Provider: name, Storage: storage, Listen: netip.AddrPortFrom(nvmeIP, uint16(file.NVMe.Port)),
+			Helper: []string{"/proc/self/exe", helperCommand},
+		}),
+	}
 	clock, err := host.NewClock()
-	return provider.Config{
-		Name: name, StateDir: o.StateDir, Volumes: storage, Clock: clock, Log: log,
-		Transports: map[wire.Kind]lease.Transport{
-			wire.KindVF:      sriov.Transport{},
-			wire.KindMacvlan: macvlan.Transport{},
-			wire.KindRDMA:    rdma.New(rdma.Config{Ports: rdma.Ports{Sysfs: "/sys", Prefer: ip}, Memory: uint64(file.RDMA.Memory)}),
-			wire.KindVolume: nvmeof.NewTarget(nvmeof.TargetConfig{
-				Provider: name, Storage: storage, Listen: netip.AddrPortFrom(nvmeIP, uint16(file.NVMe.Port)),
-				Helper: []string{"/proc/self/exe", helperCommand},
-			}),
-		},
-	}, err
+	return provider.Config{Name: name, StateDir: o.StateDir, Transports: transports, Volumes: storage, Clock: clock, Log: log}, err
+}
+
+func (o *options) gpus(file config.Provider) (*gpu.Transport, error) {
+	cfg := gpu.Config{
+		HostRoot: o.hostRoot, DriverRoot: file.GPU.DriverRoot, SelfTest: []string{"/proc/self/exe", selfTestCommand},
+		Include: file.GPU.Include, Exclude: file.GPU.Exclude, Direct: file.GPUDirect.GPUs,
+	}
+	switch strings.ToLower(strings.TrimSpace(o.gpuShareMode)) {
+	case "exclusive":
+	case "fractional":
+		cfg.Shares = uint16(file.GPU.Shares)
+	default:
+		return nil, fmt.Errorf("--gpu-share-mode is %q; want exclusive or fractional", o.gpuShareMode)
+	}
+	if !filepath.IsAbs(o.hostRoot) {
+		return nil, fmt.Errorf("--host-root is %q; want an absolute path", o.hostRoot)
+	}
+	return gpu.New(cfg), nil
 }
 
 // openStorage creates only the default pool's directory. A configured one that is

@@ -81,7 +81,10 @@ type ibvPortAttr struct {
 	activeMTU uint32 `c:"active_mtu"`
 	_         [22]byte
 	lid       uint16 `c:"lid"`
-	_         [4]uint32
+	_         [10]byte
+	linkLayer uint8 `c:"link_layer"`
+	flags     uint8 `c:"flags"`
+	_         uint32
 }
 
 type ibvSGE struct {
@@ -116,6 +119,9 @@ const (
 	accessRemoteRead  = 1 << 2
 
 	qpTypeRC = 2
+
+	linkInfiniBand = 1
+	portNeedsGRH   = 1 << 0
 
 	stateReset = 0
 	stateInit  = 1

@@ -18,6 +18,7 @@ func TestMirrorsMatchTheHeader(t *testing.T) {
 		"IBV_QP_MIN_RNR_TIMER": attrMinRNRTimer, "IBV_QP_SQ_PSN": attrSQPSN, "IBV_QP_MAX_DEST_RD_ATOMIC": attrMaxDestRdAtomic,
 		"IBV_QP_DEST_QPN": attrDestQPNum, "IBV_WR_RDMA_WRITE": opRDMAWrite, "IBV_WR_RDMA_READ": opRDMARead,
 		"IBV_MTU_256": 8 - mtuShift, "IBV_MTU_4096": 12 - mtuShift, "IBV_WC_SUCCESS": 0,
+		"IBV_LINK_LAYER_INFINIBAND": linkInfiniBand, "IBV_QPF_GRH_REQUIRED": portNeedsGRH,
 	}
 	// Go allocates these, so they must be whole. The port's attributes may be fewer than C's: the
 	// exported ibv_query_port fills only those of the first release, which end before port_cap_flags2.

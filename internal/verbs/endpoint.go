@@ -26,6 +26,8 @@ type Endpoint struct {
 
 	lib    *library
 	port   agentapi.RDMAPort
+	link   ibvPortAttr
+	addr   uint64
 	access uint32
 	ctx    *ibvContext
 	pd, cq uintptr
@@ -36,49 +38,70 @@ type Endpoint struct {
 	pollCQ   func(cq uintptr, entries int32, wc *ibvWC) int32
 }
 
-// Open makes an endpoint of size bytes. The peer may read and write a served one.
-func Open(port agentapi.RDMAPort, size int, served bool) (*Endpoint, error) {
-	lib, err := load()
-	if err != nil {
-		return nil, err
-	}
-	e := &Endpoint{lib: lib, port: port, access: accessLocalWrite}
-	if served {
-		e.access |= accessRemoteRead | accessRemoteWrite
-	}
-	if err = e.register(size); err == nil {
-		err = e.createQueuePair()
-	}
-	if err != nil {
-		return nil, errors.Join(err, e.Close())
-	}
-	return e, nil
-}
-
-func (e *Endpoint) register(size int) (err error) {
-	l := e.lib
-	if e.ctx, err = l.open(e.port.Device); err != nil {
-		return err
-	}
-	purego.RegisterFunc(&e.postSend, e.ctx.postSend)
-	purego.RegisterFunc(&e.pollCQ, e.ctx.pollCQ)
-	if e.pd, err = create(l, "ibv_alloc_pd", func() uintptr { return l.allocPD(e.ctx) }); err != nil {
+// Open gives a zero Endpoint a region of size bytes. The peer may read and write a
+// served one. Close must follow even if Open fails.
+func (e *Endpoint) Open(port agentapi.RDMAPort, size int, served bool) (err error) {
+	if err := e.openDomain(port, served); err != nil {
 		return err
 	}
 	if e.Memory, err = unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS); err != nil {
 		return os.NewSyscallError("mmap", err)
 	}
-	e.mr, err = create(l, "ibv_reg_mr", func() *ibvMR { return l.regMR(e.pd, &e.Memory[0], uintptr(size), int32(e.access)) })
+	e.addr = uint64(uintptr(unsafe.Pointer(&e.Memory[0])))
+	e.mr, err = create(e.lib, "ibv_reg_mr", func() *ibvMR { return e.lib.regMR(e.pd, &e.Memory[0], uintptr(size), int32(e.access)) })
 	if errors.Is(err, unix.ENOMEM) {
 		return fmt.Errorf("%w; pinning %d bytes needs CAP_IPC_LOCK or a higher memlock limit", err, size)
 	}
+	if err != nil {
+		return err
+	}
+	return e.createQueuePair()
+}
+
+// A DMABuf is another device's memory.
+type DMABuf struct {
+	FD int
+	// Address is the one by which the peer is to name its start.
+	Address, Size uint64
+}
+
+// OpenDMABuf is like Open, and serves a dma-buf. The endpoint then has no Memory.
+func (e *Endpoint) OpenDMABuf(port agentapi.RDMAPort, buf DMABuf) (err error) {
+	if err := e.openDomain(port, true); err != nil {
+		return err
+	}
+	if e.lib.regDMABuf == nil {
+		return errors.New("this libibverbs cannot register a dma-buf")
+	}
+	e.addr = buf.Address
+	e.mr, err = create(e.lib, "ibv_reg_dmabuf_mr", func() *ibvMR {
+		return e.lib.regDMABuf(e.pd, 0, uintptr(buf.Size), buf.Address, int32(buf.FD), int32(e.access))
+	})
+	if err != nil {
+		return fmt.Errorf("register GPU memory with %s: %w", port.Device, err)
+	}
+	return e.createQueuePair()
+}
+
+func (e *Endpoint) openDomain(port agentapi.RDMAPort, served bool) (err error) {
+	if e.port, e.access = port, accessLocalWrite; served {
+		e.access |= accessRemoteRead | accessRemoteWrite
+	}
+	if e.lib, err = load(); err != nil {
+		return err
+	}
+	if e.ctx, err = e.lib.open(port.Device); err != nil {
+		return err
+	}
+	purego.RegisterFunc(&e.postSend, e.ctx.postSend)
+	purego.RegisterFunc(&e.pollCQ, e.ctx.pollCQ)
+	e.pd, err = create(e.lib, "ibv_alloc_pd", func() uintptr { return e.lib.allocPD(e.ctx) })
 	return err
 }
 
 func (e *Endpoint) createQueuePair() (err error) {
 	l := e.lib
-	var port ibvPortAttr
-	if err := errnoOf("ibv_query_port", l.queryPort(e.ctx, e.port.Port, &port)); err != nil {
+	if err := errnoOf("ibv_query_port", l.queryPort(e.ctx, e.port.Port, &e.link)); err != nil {
 		return err
 	}
 	if e.cq, err = create(l, "ibv_create_cq", func() uintptr { return l.createCQ(e.ctx, 2, 0, 0, 0) }); err != nil {
@@ -91,7 +114,7 @@ func (e *Endpoint) createQueuePair() (err error) {
 	var psn [4]byte
 	rand.Read(psn[1:])
 	e.Local = wire.QueuePair{
-		QPNum: e.qp.num, GID: e.port.GID.As16(), PSN: binary.BigEndian.Uint32(psn[:]), LID: port.lid, MTU: 1 << (port.activeMTU + mtuShift),
+		QPNum: e.qp.num, GID: e.port.GID.As16(), PSN: binary.BigEndian.Uint32(psn[:]), LID: e.link.lid, MTU: 1 << (e.link.activeMTU + mtuShift),
 	}
 	return e.reset()
 }
@@ -100,12 +123,15 @@ func (e *Endpoint) createQueuePair() (err error) {
 func (e *Endpoint) RKey() uint32 { return e.mr.rkey }
 
 // Addr returns the region's address.
-func (e *Endpoint) Addr() uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(e.Memory)))) }
+func (e *Endpoint) Addr() uint64 { return e.addr }
 
 // Close destroys the endpoint. The queue pair and the region are both tried, since
 // the end of either ends access. After an error, Close may be called again.
 func (e *Endpoint) Close() error {
 	l := e.lib
+	if l == nil {
+		return nil
+	}
 	if err := errors.Join(destroy("ibv_destroy_qp", &e.qp, l.destroyQP), destroy("ibv_dereg_mr", &e.mr, l.deregMR)); err != nil {
 		return err
 	}

@@ -26,6 +26,7 @@ type library struct {
 	allocPD        func(*ibvContext) uintptr
 	deallocPD      func(pd uintptr) int32
 	regMR          func(pd uintptr, addr *byte, length uintptr, access int32) *ibvMR
+	regDMABuf      func(pd uintptr, offset uint64, length uintptr, iova uint64, fd, access int32) *ibvMR // nil before rdma-core 34
 	deregMR        func(*ibvMR) int32
 	createCQ       func(ctx *ibvContext, entries int32, cqContext, channel uintptr, vector int32) uintptr
 	destroyCQ      func(cq uintptr) int32
@@ -54,6 +55,9 @@ var load = sync.OnceValues(func() (*library, error) {
 			return nil, fmt.Errorf("load libibverbs: %w", err)
 		}
 		purego.RegisterFunc(fn, symbol)
+	}
+	if symbol, err := purego.Dlsym(purego.RTLD_DEFAULT, "ibv_reg_dmabuf_mr"); err == nil {
+		purego.RegisterFunc(&l.regDMABuf, symbol)
 	}
 	return l, nil
 })

@@ -18,7 +18,6 @@ const (
 	ackTimeout = 18
 	retries    = 6
 	rnrTimer   = 12
-	hopLimit   = 64
 	// spinFor is how long a poll spins before it starts to sleep.
 	spinFor = 100 * time.Microsecond
 )
@@ -43,15 +42,17 @@ func (e *Endpoint) Connect(peer wire.QueuePair) error {
 	if !slices.Contains([]uint16{256, 512, 1024, 2048, 4096}, peer.MTU) || peer.QPNum>>24 != 0 || peer.PSN>>24 != 0 {
 		return wire.Errorf(wire.Invalid, "a queue pair needs a 24-bit qpNum and psn, and an mtu of 256, 512, 1024, 2048 or 4096")
 	}
+	ready := ibvQPAttr{
+		state: stateRTR, pathMTU: uint32(bits.TrailingZeros16(min(peer.MTU, e.Local.MTU)) - mtuShift),
+		destQPNum: peer.QPNum, rqPSN: peer.PSN, maxDestRdAtomic: 16, minRNRTimer: rnrTimer,
+	}
+	if err := e.address(&ready, peer); err != nil {
+		return err
+	}
 	if err := e.reset(); err != nil {
 		return err
 	}
-	err := e.modify(ibvQPAttr{
-		state: stateRTR, pathMTU: uint32(bits.TrailingZeros16(min(peer.MTU, e.Local.MTU)) - mtuShift),
-		destQPNum: peer.QPNum, rqPSN: peer.PSN, maxDestRdAtomic: 16, minRNRTimer: rnrTimer,
-		isGlobal: 1, dgid: peer.GID, dlid: peer.LID, sgidIndex: e.port.GIDIndex, hopLimit: hopLimit, ahPort: e.port.Port,
-	}, attrAV|attrPathMTU|attrDestQPNum|attrRQPSN|attrMaxDestRdAtomic|attrMinRNRTimer)
-	if err != nil {
+	if err := e.modify(ready, attrAV|attrPathMTU|attrDestQPNum|attrRQPSN|attrMaxDestRdAtomic|attrMinRNRTimer); err != nil {
 		return err
 	}
 	return e.modify(ibvQPAttr{state: stateRTS, sqPSN: e.Local.PSN, timeout: ackTimeout, retryCount: retries, rnrRetry: retries, maxRdAtomic: 1},

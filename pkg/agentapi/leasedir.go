@@ -16,8 +16,14 @@ import (
 const (
 	// RDMADirsVariable lists the pod's RDMA lease directories, separated by colons.
 	RDMADirsVariable = "FABRICBIOS_RDMA_DIRS"
-	BindingFile      = "binding.json"
-	LeaseSocket      = "lease.sock"
+	// GPUDirsVariable and CXLDirsVariable do so for its GPUs and its slices of CXL memory.
+	GPUDirsVariable = "FABRICBIOS_GPU_DIRS"
+	CXLDirsVariable = "FABRICBIOS_CXL_DIRS"
+	// RDMAPortsVariable gives the DEVICE:PORT of each RDMA directory, separated by commas as in NCCL_IB_HCA.
+	RDMAPortsVariable = "FABRICBIOS_RDMA_PORTS"
+
+	BindingFile = "binding.json"
+	LeaseSocket = "lease.sock"
 )
 
 // A Binding is the content of BindingFile.
@@ -25,6 +31,32 @@ type Binding struct {
 	Lease    wire.LeaseID `json:"lease"`
 	Provider string       `json:"provider"`
 	RDMA     *RDMABinding `json:"rdma,omitempty"`
+	NIC      *NICBinding  `json:"nic,omitempty"`
+	GPU      *GPUBinding  `json:"gpu,omitempty"`
+	CXL      *CXLBinding  `json:"cxl,omitempty"`
+}
+
+// A NICBinding is the lease on the node's own RDMA device.
+type NICBinding struct {
+	Lease wire.LeaseID `json:"lease"`
+	RDMAPort
+}
+
+// A GPUBinding is a wire.GPUBinding under the names of the specification.
+type GPUBinding struct {
+	Lease           wire.LeaseID    `json:"lease_id"`
+	Resource        wire.ResourceID `json:"gpu_resource_id"`
+	Access          wire.GPUAccess  `json:"access_caps"`
+	Queues          wire.GPUCap     `json:"queue_caps"`
+	Memory          wire.GPUCap     `json:"mem_caps"`
+	RevocationEpoch uint64          `json:"revocation_epoch"`
+}
+
+// A CXLBinding is a slice of CXL memory.
+type CXLBinding struct {
+	// Path is the DAX device to map.
+	Path string `json:"path"`
+	wire.CXLBinding
 }
 
 // An RDMABinding is a leased memory region, and the way to it.

@@ -30,6 +30,8 @@ type Config struct {
 	Accounts map[string]identity.Role
 	// Classes gives the terms of each extended resource that leases RDMA memory.
 	Classes map[string]wire.Terms
+	// Placements restricts some of the classes. The others get host memory from any provider.
+	Placements map[string]Placement
 	// Driver is the name of the CSI driver.
 	Driver string
 	CA     *identity.CA

@@ -2,7 +2,6 @@ package controller
 
 import (
 	"context"
-	"crypto/sha256"
 	"slices"
 	"strings"
 
@@ -109,32 +108,5 @@ func (p policy) authorizeRegion(ctx context.Context, node, class string, ref wir
 	if err != nil {
 		return issuer.Grant{}, err
 	}
-	return placeRegion(announcements, node, kube.Ref(pod), terms)
-}
-
-// placeRegion prefers another node's memory, since a pod has its own node's without
-// RDMA. Among equals it goes by a hash of the pod, which spreads pods and gives each
-// one the same answer every time.
-func placeRegion(announcements []wire.Announcement, node string, pod wire.Pod, terms wire.Terms) (issuer.Grant, error) {
-	var best issuer.Grant
-	var bestRank string
-	for _, a := range announcements {
-		for _, r := range a.Resources {
-			if r.ID.Kind() != wire.KindRDMA || r.Fence != nil || r.Unavailable != "" || r.Used+terms.Size > r.Capacity {
-				continue
-			}
-			hash := sha256.Sum256([]byte(pod.UID + a.Provider.Name + string(r.ID)))
-			rank := "remote" + string(hash[:])
-			if a.Provider.Name == node {
-				rank = "local" + string(hash[:])
-			}
-			if rank > bestRank {
-				best, bestRank = issuer.Grant{Provider: a.Provider, Resource: r.ID, Pod: pod, Terms: terms}, rank
-			}
-		}
-	}
-	if bestRank == "" {
-		return best, wire.Errorf(wire.Exhausted, "no provider has %d bytes of RDMA memory to lease; see fabricctl resource list", terms.Size)
-	}
-	return best, nil
+	return p.cfg.Placements[class].place(announcements, node, kube.Ref(pod), terms)
 }

@@ -28,7 +28,7 @@ type Region struct {
 	binding agentapi.Binding
 
 	mu       sync.Mutex
-	endpoint *verbs.Endpoint
+	endpoint verbs.Endpoint
 }
 
 // Open connects to the region of a lease directory. That disconnects any earlier
@@ -40,12 +40,12 @@ func Open(ctx context.Context, dir string) (*Region, error) {
 		return nil, err
 	}
 	if r.binding.RDMA == nil {
-		return nil, fmt.Errorf("%s is not the directory of an RDMA lease", dir)
+		return nil, fmt.Errorf("%s is not the directory of an RDMA region", dir)
 	}
-	if r.endpoint, err = verbs.Open(r.binding.RDMA.Local, bufferSize, false); err != nil {
-		return nil, err
+	if err = r.endpoint.Open(r.binding.RDMA.Local, bufferSize, false); err == nil {
+		err = r.dir.Send(ctx, agentapi.LeaseRequest{Bind: new(agentapi.NewQueuePair(r.endpoint.Local))})
 	}
-	if err = r.dir.Send(ctx, agentapi.LeaseRequest{Bind: new(agentapi.NewQueuePair(r.endpoint.Local))}); err == nil {
+	if err == nil {
 		err = r.endpoint.Connect(r.binding.RDMA.Remote.Wire())
 	}
 	if err != nil {

@@ -1,7 +1,9 @@
-// Package rdma leases regions of the provider's memory, each served by its own queue pair.
+// Package rdma leases regions of the provider's memory, each served by its own queue
+// pair, and the use of a node's own RDMA devices.
 package rdma
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -34,7 +36,10 @@ type Transport struct {
 type region struct {
 	// mu is for Fence, which may run beside a verb that is stuck.
 	mu       sync.Mutex
-	endpoint *verbs.Endpoint
+	endpoint verbs.Endpoint
+	device   string
+	// free releases memory that is not the endpoint's own.
+	free func() error
 	// pd is the kernel's number for the protection domain. It cannot go while the
 	// queue pair or the region exists, and numbers are handed out in a cycle.
 	pd *uint32
@@ -43,6 +48,14 @@ type region struct {
 // intent names the process whose objects a later one must see gone.
 type intent struct {
 	PID uint32 `tlv:"1"`
+	// Device is the RDMA device, unless that is the resource.
+	Device string `tlv:"2"`
+}
+
+func intentOf(l lease.Lease) (in intent, _ error) {
+	err := wire.Unmarshal(l.Intent, &in)
+	in.Device = cmp.Or(in.Device, l.Resource.Name())
+	return in, err
 }
 
 // New returns a transport with no regions.
@@ -71,21 +84,21 @@ func (t *Transport) resource(port Port) wire.Resource {
 	return wire.Resource{ID: wire.KindRDMA.Resource(port.Device), Type: wire.TypeMem, Shared: true, Capacity: t.cfg.Memory}
 }
 
-func (t *Transport) port(id wire.ResourceID) (Port, error) {
+func (t *Transport) port(device string) (Port, error) {
 	ports, err := t.cfg.Ports.List()
 	if err != nil {
 		return Port{}, wire.Errorf(wire.NotFound, "%w", err)
 	}
-	i := slices.IndexFunc(ports, func(p Port) bool { return p.Device == id.Name() })
+	i := slices.IndexFunc(ports, func(p Port) bool { return p.Device == device })
 	if i < 0 {
-		return Port{}, wire.Errorf(wire.NotFound, "no RDMA device %q with an active port", id.Name())
+		return Port{}, wire.Errorf(wire.NotFound, "no RDMA device %q with an active port", device)
 	}
 	return ports[i], nil
 }
 
 // Resolve implements lease.Transport.
 func (t *Transport) Resolve(id wire.ResourceID) ([]wire.Resource, error) {
-	port, err := t.port(id)
+	port, err := t.port(id.Name())
 	if err != nil {
 		return nil, err
 	}
@@ -102,21 +115,30 @@ func (*Transport) Prepare(_ context.Context, l lease.Lease, _ wire.Params) ([]by
 
 // Bind registers a region. Its queue pair answers nobody until Connect.
 func (t *Transport) Bind(_ context.Context, l lease.Lease, _ wire.Params) (wire.Binding, error) {
-	port, err := t.port(l.Resource)
+	return t.serve(l, func(r *region, port Port) error { return r.endpoint.Open(port.RDMAPort, int(l.Size), true) })
+}
+
+// serve puts a region on record before it is opened, so that Teardown finds what a failure leaves.
+func (t *Transport) serve(l lease.Lease, open func(*region, Port) error) (wire.Binding, error) {
+	in, err := intentOf(l)
 	if err != nil {
 		return wire.Binding{}, err
 	}
-	e, err := verbs.Open(port.RDMAPort, int(l.Size), true)
+	port, err := t.port(in.Device)
 	if err != nil {
 		return wire.Binding{}, err
 	}
-	r := &region{endpoint: e}
+	r := &region{device: port.Device, free: func() error { return nil }}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	t.mu.Lock()
 	t.regions[l.ID] = r
 	t.mu.Unlock()
+	if err := open(r, port); err != nil {
+		return wire.Binding{}, err
+	}
 
+	e := &r.endpoint
 	qp, err := t.cfg.Ports.lookUp(port.Device, nldevGetQP, object{attrPortIndex: uint32(port.Port), attrQPNumber: e.Local.QPNum})
 	pd, ok := qp[attrPDNumber]
 	if !ok {
@@ -158,13 +180,16 @@ func (t *Transport) Teardown(_ context.Context, l lease.Lease) error {
 		return err
 	}
 	if r.pd != nil {
-		pd, err := t.cfg.Ports.lookUp(l.Resource.Name(), nldevGetPD, object{attrPDNumber: *r.pd})
+		pd, err := t.cfg.Ports.lookUp(r.device, nldevGetPD, object{attrPDNumber: *r.pd})
 		if err != nil {
 			return err
 		}
 		if pd != nil {
 			return fmt.Errorf("the kernel still lists protection domain %d", *r.pd)
 		}
+	}
+	if err := r.free(); err != nil {
+		return err
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -174,15 +199,15 @@ func (t *Transport) Teardown(_ context.Context, l lease.Lease) error {
 
 // verifyDied checks that the queue pair of an earlier process went with it.
 func (t *Transport) verifyDied(l lease.Lease) error {
-	var in intent
-	if err := wire.Unmarshal(l.Intent, &in); err != nil {
+	in, err := intentOf(l)
+	if err != nil {
 		return err
 	}
 	b := l.Binding.RDMA
 	if b == nil || l.EarlierBoot || int(in.PID) == os.Getpid() { // It was never connected, or its PID has been reused.
 		return nil
 	}
-	qp, err := t.cfg.Ports.lookUp(l.Resource.Name(), nldevGetQP, object{attrPortIndex: uint32(b.Port), attrQPNumber: b.QPNum})
+	qp, err := t.cfg.Ports.lookUp(in.Device, nldevGetQP, object{attrPortIndex: uint32(b.Port), attrQPNumber: b.QPNum})
 	if errors.Is(err, unix.EAGAIN) { // The number is now that of a queue pair on another port.
 		return nil
 	}

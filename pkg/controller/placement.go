@@ -1,0 +1,52 @@
+package controller
+
+import (
+	"cmp"
+	"crypto/sha256"
+
+	"fabricbios.io/fabricbios/internal/glob"
+	"fabricbios.io/fabricbios/pkg/issuer"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+// A Placement says where the regions of a class may be.
+type Placement struct {
+	// Kind is wire.KindRDMA, the default, or wire.KindGPUDirect.
+	Kind wire.Kind
+	// Pool has shell patterns for PROVIDER or PROVIDER/DEVICE. Empty means any.
+	Pool []string
+}
+
+func (p Placement) kind() wire.Kind { return cmp.Or(p.Kind, wire.KindRDMA) }
+
+func (p Placement) admits(provider string, r wire.Resource, size uint64) bool {
+	return r.ID.Kind() == p.kind() && r.Fence == nil && r.Unavailable == "" && r.Used+size <= r.Capacity &&
+		(len(p.Pool) == 0 || glob.Any(p.Pool, provider, provider+"/"+r.ID.Name()))
+}
+
+// place prefers another node's memory, since a pod has its own node's without
+// RDMA. Among equals it goes by a hash of the pod, which spreads pods and gives each
+// one the same answer every time.
+func (p Placement) place(announcements []wire.Announcement, node string, pod wire.Pod, terms wire.Terms) (issuer.Grant, error) {
+	var best issuer.Grant
+	var bestRank string
+	for _, a := range announcements {
+		for _, r := range a.Resources {
+			if !p.admits(a.Provider.Name, r, terms.Size) {
+				continue
+			}
+			hash := sha256.Sum256([]byte(pod.UID + a.Provider.Name + string(r.ID)))
+			rank := "remote" + string(hash[:])
+			if a.Provider.Name == node {
+				rank = "local" + string(hash[:])
+			}
+			if rank > bestRank {
+				best, bestRank = issuer.Grant{Provider: a.Provider, Resource: r.ID, Pod: pod, Terms: terms}, rank
+			}
+		}
+	}
+	if bestRank == "" {
+		return best, wire.Errorf(wire.Exhausted, "no provider in the class's pool has %d bytes of %s memory to lease; see fabricctl resource list", terms.Size, p.kind())
+	}
+	return best, nil
+}
