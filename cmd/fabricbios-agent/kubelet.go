@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"path/filepath"
 
+	"fabricbios.io/fabricbios/internal/cgroup"
 	"fabricbios.io/fabricbios/internal/cli"
 	"fabricbios.io/fabricbios/internal/config"
 	"fabricbios.io/fabricbios/internal/version"
@@ -15,6 +16,8 @@ import (
 	"fabricbios.io/fabricbios/plugins/csi"
 	"fabricbios.io/fabricbios/plugins/device"
 )
+
+const cgroups = "/sys/fs/cgroup"
 
 // kubeletServices returns the integrations that need a kubelet. None of them waits
 // for the API server to start, so leases are renewed while it is down.
@@ -34,9 +37,10 @@ func (o *options) kubeletServices(node string) ([]service, error) {
 	if err != nil {
 		return nil, err
 	}
-	pods, units := kube.NewNodePods(client, node), map[string]int{}
-	for _, class := range classes {
-		units[class.Resource] = class.PerNode
+	pods := kube.NewNodePods(client, node)
+	devices := device.Config{Classes: map[string]device.Class{}, Dir: filepath.Join(o.StateDir, "leases"), Ports: rdma.Ports{Sysfs: "/sys", Prefer: ip}, Pods: pods}
+	for _, c := range classes {
+		devices.Classes[c.Resource] = device.Class{Kind: c.Kind, Terms: c.Terms, Units: c.PerNode, Region: c.Region != "", Ports: c.Ports}
 	}
 	return []service{
 		func(ctx context.Context, _ *keeper.Keeper, _ *slog.Logger) error { return pods.Run(ctx) },
@@ -44,10 +48,13 @@ func (o *options) kubeletServices(node string) ([]service, error) {
 			return csi.RunNode(ctx, csi.NodeConfig{Name: node, Version: version.String(), Keeper: k, Kubelet: kube.Kubelet{Dir: o.kubeletDir, Log: log}, Log: log})
 		},
 		func(ctx context.Context, k *keeper.Keeper, log *slog.Logger) error {
-			return device.Run(ctx, device.Config{
-				Resources: units, Dir: filepath.Join(o.StateDir, "leases"), Ports: rdma.Ports{Sysfs: "/sys", Prefer: ip},
-				Keeper: k, Kubelet: kube.Kubelet{Dir: o.kubeletDir, Log: log}, Pods: pods, Log: log,
-			})
+			devices.Keeper, devices.Kubelet, devices.Log = k, kube.Kubelet{Dir: o.kubeletDir, Log: log}, log
+			if cgroup.CanCutOff(cgroups) {
+				devices.Cgroups = cgroups
+			} else {
+				log.Warn("without cgroups of version 2 and Linux 5.14, this node offers no GPU or CXL memory, and a pod's use of its RDMA devices is not leased")
+			}
+			return device.Run(ctx, devices)
 		},
 	}, nil
 }

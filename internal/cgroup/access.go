@@ -77,10 +77,10 @@ func (a Access) CutOff(ctx context.Context) error {
 // Processes lists all that runs in the pod.
 func (a Access) Processes() ([]int, error) { return members(a.Pod.Cgroup, "cgroup.procs") }
 
-// Unified reports whether a directory is in the cgroup hierarchy of version 2.
-func Unified(dir string) bool {
-	var stat unix.Statfs_t
-	return unix.Statfs(dir, &stat) == nil && stat.Type == unix.CGROUP2_SUPER_MAGIC
+// CanCutOff reports whether the cgroups under a root are of version 2, and can be killed.
+func CanCutOff(root string) bool {
+	found, _ := filepath.Glob(filepath.Join(root, "*", "cgroup.kill")) // The root itself has none.
+	return len(found) > 0
 }
 
 // FindPod returns the cgroup that the kubelet made for a pod, with either cgroup driver.

@@ -1,97 +1,108 @@
 package device
 
 import (
-	"context"
 	"fmt"
 	"path/filepath"
 	"slices"
+	"strconv"
+	"strings"
 
 	"fabricbios.io/fabricbios/pkg/agentapi"
 	"fabricbios.io/fabricbios/pkg/dataplane/rdma"
-	"fabricbios.io/fabricbios/pkg/keeper"
 	"fabricbios.io/fabricbios/pkg/kube"
 	"fabricbios.io/fabricbios/pkg/wire"
 )
 
 const keyPrefix = "device/"
 
-// A claim is one unit that the kubelet gave to one pod, and needs one lease. It has
-// several directories if an init container had the unit before another container.
+// A claim is one lease directory that the kubelet gave to a container. A pod has one
+// lease on a device, however many of its claims are on it, and one region for a unit.
 type claim struct {
-	podUID, resource, unit string
-	// node is the verbs device that the pod was given.
-	node string
-	dirs []string
+	podUID, resource, dir string
+	device                wire.ResourceID
+	// units are shares of the device, or the one unit of RDMA.
+	units []string
+	port  uint8
 }
 
-func (c claim) key() string { return keyPrefix + c.podUID + "/" + c.unit }
+func (c claim) deviceKey() string { return keyPrefix + c.podUID + "/" + string(c.device) }
 
-// claims returns what the kubelet has allocated, by key.
-func (m *manager) claims() (map[string]claim, error) {
+func (c claim) regionKey() string { return keyPrefix + c.podUID + "/" + c.units[0] }
+
+// keys returns those of the leases that a claim needs, its region's first.
+func (m *manager) keys(c claim) (keys []string) {
+	if m.Classes[c.resource].Region {
+		keys = append(keys, c.regionKey())
+	}
+	if m.Cgroups != "" {
+		keys = append(keys, c.deviceKey())
+	}
+	return keys
+}
+
+// claims returns what the kubelet has allocated, to ended pods too.
+func (m *manager) claims() (claims []claim, _ error) {
 	allocations, err := m.Kubelet.Allocations()
-	claims := map[string]claim{}
 	for _, a := range allocations {
-		for _, mount := range a.Reply.GetMounts() {
-			if filepath.Dir(mount.GetHostPath()) != m.Dir || len(a.Reply.GetDevices()) == 0 {
+		for i, mount := range a.Reply.GetMounts() {
+			if filepath.Dir(mount.GetHostPath()) != m.Dir {
 				continue
 			}
-			c := claim{podUID: a.PodUID, resource: a.Resource, unit: filepath.Base(mount.GetContainerPath()), node: a.Reply.GetDevices()[0].GetHostPath()}
-			c.dirs = slices.Concat(claims[c.key()].dirs, []string{mount.GetHostPath()})
-			claims[c.key()] = c
+			c := claim{podUID: a.PodUID, resource: a.Resource, dir: mount.GetHostPath()}
+			kind, name := wire.Kind(filepath.Base(filepath.Dir(mount.GetContainerPath()))), filepath.Base(mount.GetContainerPath())
+			if kind == wire.KindRDMA {
+				port := m.portGiven(a, i)
+				c.device, c.port, c.units = wire.KindNIC.Resource(port.Device), port.Port, []string{name}
+			} else {
+				c.device, c.units = kind.Resource(name), slices.DeleteFunc(slices.Clone(a.Units), func(u string) bool { return deviceName(u) != name })
+			}
+			claims = append(claims, c)
 		}
 	}
 	return claims, err
 }
 
-// claimOn finds the pod that a unit is being started for.
-func (m *manager) claimOn(claims map[string]claim, resource, unit string) (claim, error) {
-	var found []claim
-	for _, c := range claims {
-		if pod := m.Pods.Get(c.podUID); c.resource == resource && c.unit == unit && pod != nil && !kube.Finished(pod) {
-			found = append(found, c)
-		}
+// portGiven returns the port of an allocation's nth directory. An allocation that
+// names no ports stands for the best one of its only device.
+func (m *manager) portGiven(a kube.Allocation, n int) agentapi.RDMAPort {
+	if ports := strings.FieldsFunc(a.Reply.GetEnvs()[agentapi.RDMAPortsVariable], func(r rune) bool { return r == ',' }); n < len(ports) {
+		device, number, _ := strings.Cut(ports[n], ":")
+		port, _ := strconv.ParseUint(number, 10, 8) // Port 0 is never active.
+		return agentapi.RDMAPort{Device: device, Port: uint8(port)}
 	}
-	if len(found) != 1 {
-		return claim{}, fmt.Errorf("%d running pods that the agent knows of have unit %s; waiting for exactly one", len(found), unit)
+	ports, nodes := m.stock.Load().ports, a.Reply.GetDevices()
+	if i := slices.IndexFunc(ports, func(p rdma.Port) bool { return len(nodes) > 0 && p.Node == nodes[0].GetHostPath() }); i >= 0 {
+		return ports[i].RDMAPort
 	}
-	return found[0], nil
+	return agentapi.RDMAPort{}
 }
 
-// fulfil gives a claim a lease, unless it has one, and fills its directories.
-func (m *manager) fulfil(ctx context.Context, c claim) error {
-	unlock, err := m.locks.Lock(ctx, c.key())
-	if err != nil {
-		return err
-	}
-	defer unlock()
+// live reports whether a claim's pod is known, and has not finished.
+func (m *manager) live(c claim) bool {
 	pod := m.Pods.Get(c.podUID)
-	if pod == nil {
-		return fmt.Errorf("pod %s is gone", c.podUID)
-	}
-	ports, err := m.Ports.List()
-	if err != nil {
-		return err
-	}
-	i := slices.IndexFunc(ports, func(p rdma.Port) bool { return p.Node == c.node })
-	if i < 0 {
-		return fmt.Errorf("the pod's device %s has no active port", c.node)
-	}
-	h, err := m.Keeper.Acquire(ctx, keeper.Request{Key: c.key(), Want: wire.TokenRequest{Class: c.resource, Pod: kube.Ref(pod)}})
-	if err != nil {
-		return err
-	}
-	for _, dir := range c.dirs {
-		if err := m.dirs.publish(ctx, dir, h.Key, describe(h, ports[i])); err != nil {
-			return err
-		}
-	}
-	return nil
+	return pod != nil && !kube.Finished(pod)
 }
 
-func describe(h keeper.Holding, local rdma.Port) agentapi.Binding {
-	b := h.Binding.RDMA
-	return agentapi.Binding{Lease: h.ID, Provider: h.Provider.Name, RDMA: &agentapi.RDMABinding{
-		RKey: b.RKey, RemoteAddr: b.RemoteAddr, Length: b.Length, Local: local.RDMAPort,
-		Remote: agentapi.NewQueuePair(wire.QueuePair{QPNum: b.QPNum, GID: b.GID, PSN: b.PSN, MTU: b.MTU, LID: b.LID}),
-	}}
+// claimsOn returns the claims of the pod for which some units are being started.
+func (m *manager) claimsOn(all []claim, resource string, units []string) (found []claim, _ error) {
+	pods := map[string]bool{}
+	for _, c := range all {
+		if c.resource == resource && m.live(c) && slices.ContainsFunc(c.units, func(u string) bool { return slices.Contains(units, u) }) {
+			found, pods[c.podUID] = append(found, c), true
+		}
+	}
+	if len(pods) != 1 {
+		return nil, fmt.Errorf("%d running pods that the agent knows of have the units %q; waiting for exactly one", len(pods), units)
+	}
+	return found, nil
+}
+
+// together returns the directories' names and the units of all of a pod's claims on a device.
+func (c claim) together(all []claim) (marks, units []string) {
+	for _, other := range all {
+		if other.deviceKey() == c.deviceKey() {
+			marks, units = append(marks, filepath.Base(other.dir)), append(units, other.units...)
+		}
+	}
+	return marks, slices.Compact(slices.Sorted(slices.Values(units)))
 }

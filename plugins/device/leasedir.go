@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"time"
 
@@ -18,12 +19,13 @@ import (
 )
 
 // unclaimedFor is far longer than the kubelet takes from Allocate to its checkpoint.
-const unclaimedFor = 10 * time.Minute
+const unclaimedFor = time.Minute
 
 // leaseDirs keeps the directories that pods mount, and serves the socket in each.
 // Having a directory is a pod's only proof of its lease.
 type leaseDirs struct {
 	root    string
+	cdi     cdiDir
 	keeper  *keeper.Keeper
 	log     *slog.Logger
 	servers sync.WaitGroup
@@ -33,12 +35,13 @@ type leaseDirs struct {
 }
 
 type servedDir struct {
-	key  string
+	// keys are those of its leases, first the one that its binding names.
+	keys []string
 	stop context.CancelFunc
 }
 
-func newLeaseDirs(root string, k *keeper.Keeper, log *slog.Logger) *leaseDirs {
-	return &leaseDirs{root: root, keeper: k, log: log, served: map[string]servedDir{}}
+func newLeaseDirs(root string, cdi cdiDir, k *keeper.Keeper, log *slog.Logger) *leaseDirs {
+	return &leaseDirs{root: root, cdi: cdi, keeper: k, log: log, served: map[string]servedDir{}}
 }
 
 // makeDir opens the directory to any user of the pod. Its parent keeps out those of the host.
@@ -58,20 +61,26 @@ func (d *leaseDirs) resume(ctx context.Context) error {
 	entries, err := os.ReadDir(d.root)
 	for _, entry := range entries {
 		dir := filepath.Join(d.root, entry.Name())
-		if binding, unleased := agentapi.LeaseDir(dir).Binding(); unleased == nil && keys[binding.Lease] != "" {
-			err = errors.Join(err, d.serve(ctx, dir, keys[binding.Lease]))
+		binding, unleased := agentapi.LeaseDir(dir).Binding()
+		if unleased != nil || keys[binding.Lease] == "" {
+			continue
 		}
+		held := []string{keys[binding.Lease]}
+		if nic := binding.NIC; nic != nil && nic.Lease != binding.Lease && keys[nic.Lease] != "" {
+			held = append(held, keys[nic.Lease])
+		}
+		err = errors.Join(err, d.serve(ctx, dir, held))
 	}
 	return err
 }
 
-func (d *leaseDirs) publish(ctx context.Context, dir, key string, binding agentapi.Binding) error {
+func (d *leaseDirs) publish(ctx context.Context, dir string, keys []string, binding agentapi.Binding) error {
 	data, err := json.MarshalIndent(binding, "", "  ")
 	if err == nil {
 		err = makeDir(dir)
 	}
 	if err == nil {
-		err = d.serve(ctx, dir, key)
+		err = d.serve(ctx, dir, keys)
 	}
 	if err != nil {
 		return err
@@ -80,10 +89,11 @@ func (d *leaseDirs) publish(ctx context.Context, dir, key string, binding agenta
 }
 
 // serve outlives ctx, until withdraw or close.
-func (d *leaseDirs) serve(ctx context.Context, dir, key string) error {
+func (d *leaseDirs) serve(ctx context.Context, dir string, keys []string) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if _, ok := d.served[dir]; ok {
+	if s, ok := d.served[dir]; ok {
+		d.served[dir] = servedDir{keys, s.stop}
 		return nil
 	}
 	listener, err := unixsock.Listen(ctx, filepath.Join(dir, agentapi.LeaseSocket), 0o666)
@@ -91,10 +101,10 @@ func (d *leaseDirs) serve(ctx context.Context, dir, key string) error {
 		return err
 	}
 	ctx, stop := context.WithCancel(context.WithoutCancel(ctx))
-	d.served[dir] = servedDir{key, stop}
+	d.served[dir] = servedDir{keys, stop}
 	d.servers.Go(func() {
 		err := unixsock.ServeJSON(ctx, listener, func(ctx context.Context, r agentapi.LeaseRequest) (wire.Empty, error) {
-			return wire.Empty{}, d.answer(ctx, key, r)
+			return wire.Empty{}, d.answer(ctx, d.keysOf(dir), r)
 		})
 		if err != nil {
 			d.log.Error("a pod's lease socket failed", "dir", dir, "err", err)
@@ -103,13 +113,32 @@ func (d *leaseDirs) serve(ctx context.Context, dir, key string) error {
 	return nil
 }
 
-func (d *leaseDirs) answer(ctx context.Context, key string, r agentapi.LeaseRequest) error {
-	h, ok := d.keeper.Get(key)
-	switch {
-	case !ok:
-		return wire.Errorf(wire.LeaseEnded, "the pod has no lease")
-	case h.Lost != 0 || r.Bind == nil:
-		return h.Err()
+func (d *leaseDirs) keysOf(dir string) []string {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.served[dir].keys
+}
+
+// held returns the first of some leases, if all of them are held.
+func (d *leaseDirs) held(keys []string) (first keeper.Holding, _ error) {
+	ok := false
+	for _, key := range slices.Backward(keys) {
+		if first, ok = d.keeper.Get(key); !ok || first.Lost != 0 {
+			break
+		}
+	}
+	if !ok {
+		return first, wire.Errorf(wire.LeaseEnded, "the pod has no lease")
+	}
+	return first, first.Err()
+}
+
+func (d *leaseDirs) answer(ctx context.Context, keys []string, r agentapi.LeaseRequest) error {
+	switch h, err := d.held(keys); {
+	case err != nil || r.Bind == nil:
+		return err
+	case h.Binding.RDMA == nil:
+		return wire.Errorf(wire.Unsupported, "the lease has no region to bind to")
 	case !r.Bind.GID.IsValid():
 		return wire.Errorf(wire.Invalid, "bind.gid is missing; want the local GID, written as an IPv6 address")
 	default:
@@ -122,16 +151,24 @@ func (d *leaseDirs) withdraw(key string) (err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for dir, s := range d.served {
-		if s.key == key {
+		if slices.Contains(s.keys, key) {
 			s.stop()
 			delete(d.served, dir)
-			err = errors.Join(err, os.RemoveAll(dir))
+			err = errors.Join(err, d.remove(dir))
 		}
 	}
 	return err
 }
 
-// removeUnclaimed removes the directories of pods that never got as far as a lease.
+// remove takes the CDI device first, as the directory is the only record of it.
+func (d *leaseDirs) remove(dir string) error {
+	if err := os.RemoveAll(d.cdi.path(dir)); err != nil {
+		return err
+	}
+	return os.RemoveAll(dir)
+}
+
+// removeUnclaimed removes the directories that have neither a lease nor a live pod.
 func (d *leaseDirs) removeUnclaimed(claimed map[string]bool) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -142,7 +179,7 @@ func (d *leaseDirs) removeUnclaimed(claimed map[string]bool) error {
 			continue
 		}
 		if info, gone := entry.Info(); gone == nil && time.Since(info.ModTime()) > unclaimedFor {
-			err = errors.Join(err, os.RemoveAll(dir))
+			err = errors.Join(err, d.remove(dir))
 		}
 	}
 	return err

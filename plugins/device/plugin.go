@@ -1,44 +1,44 @@
-// Package device is the kubelet device plugin for leased RDMA memory.
+// Package device is the kubelet device plugin for RDMA, GPUs and CXL memory.
 //
 // Allocate is told of no pod, may not fail, and is replayed at every container
-// start, so it hands out only a device node and an empty directory. The lease is
-// taken in PreStartContainer, which the kubelet retries. Nothing tells a plugin
-// that a pod has ended, so a reconciler frees the leases.
+// start, so it hands out only names and an empty directory. The leases are taken in
+// PreStartContainer, which the kubelet retries. Nothing tells a plugin that a pod
+// has ended, so a reconciler frees them.
 package device
 
 import (
+	"cmp"
 	"context"
-	"crypto/rand"
 	"fmt"
 	"log/slog"
+	"maps"
 	"os"
-	"path/filepath"
-	"slices"
-	"strings"
-	"time"
+	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
+	"google.golang.org/protobuf/proto"
 	deviceplugin "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
 	"fabricbios.io/fabricbios/internal/keylock"
-	"fabricbios.io/fabricbios/internal/pace"
-	"fabricbios.io/fabricbios/pkg/agentapi"
 	"fabricbios.io/fabricbios/pkg/dataplane/rdma"
 	"fabricbios.io/fabricbios/pkg/keeper"
 	"fabricbios.io/fabricbios/pkg/kube"
-)
-
-const (
-	containerDirs  = "/run/fabricbios/rdma"
-	healthInterval = 10 * time.Second
+	"fabricbios.io/fabricbios/pkg/wire"
 )
 
 // Config configures Run.
 type Config struct {
-	// Resources gives the number of units of each extended resource.
+	// Classes are the extended resources, by name.
+	Classes map[string]Class
+	// Resources is short for Classes of RDMA with a region, and gives their units.
 	Resources map[string]int
 	// Dir holds the lease directories. It must have the same path on the host.
-	Dir     string
+	Dir string
+	// CDIDir is where the container runtime looks for devices. It defaults to /var/run/cdi.
+	CDIDir string
+	// Cgroups is the root of the host's cgroups. Without it no device can be cut off, so
+	// only classes with a region are offered, and their use of the NIC is not leased.
+	Cgroups string
 	Ports   rdma.Ports
 	Keeper  *keeper.Keeper
 	Kubelet kube.Kubelet
@@ -46,9 +46,28 @@ type Config struct {
 	Log     *slog.Logger
 }
 
+// A Class is an extended resource.
+type Class struct {
+	// Kind is wire.KindNIC, wire.KindGPU or wire.KindCXL.
+	Kind wire.Kind
+	// Terms are those of the lease on the node's own device.
+	Terms wire.Terms
+
+	// The rest is for wire.KindNIC alone. Units is how many the node offers.
+	Units int
+	// Region says that the controller has a region for each unit.
+	Region bool
+	// Ports has shell patterns for DEVICE or DEVICE/PORT. Empty means the node's best
+	// port if there is a region, and all of its ports if not.
+	Ports []string
+}
+
 // A manager is what the plugins of all resources share.
 type manager struct {
 	Config
+	stock  atomic.Pointer[stock]
+	recent recentAllocations
+	// locks are by pod UID.
 	locks keylock.Locks
 	dirs  *leaseDirs
 }
@@ -58,19 +77,35 @@ func Run(ctx context.Context, cfg Config) error {
 	if err := os.MkdirAll(cfg.Dir, 0o700); err != nil {
 		return err
 	}
+	cfg.Classes = cfg.allClasses()
 	group, ctx := errgroup.WithContext(ctx)
-	m := &manager{Config: cfg, dirs: newLeaseDirs(cfg.Dir, cfg.Keeper, cfg.Log)}
+	m := &manager{Config: cfg, dirs: newLeaseDirs(cfg.Dir, cdiDir(cmp.Or(cfg.CDIDir, "/var/run/cdi")), cfg.Keeper, cfg.Log)}
 	defer m.dirs.close()
 	if err := m.dirs.resume(ctx); err != nil {
 		return err
 	}
-	for resource := range cfg.Resources {
+	m.restock(nil)
+	group.Go(func() error {
+		m.restockUntil(ctx)
+		return nil
+	})
+	for resource := range cfg.Classes {
 		group.Go(func() error {
 			return cfg.Kubelet.ServeDevicePlugin(ctx, resource, &plugin{manager: m, resource: resource})
 		})
 	}
 	m.reconcileUntil(ctx)
 	return group.Wait()
+}
+
+func (cfg Config) allClasses() map[string]Class {
+	classes := map[string]Class{}
+	terms, _ := wire.ParseTerms("", "") // The defaults are valid.
+	for resource, units := range cfg.Resources {
+		classes[resource] = Class{Kind: wire.KindNIC, Terms: terms, Units: units, Region: true}
+	}
+	maps.Copy(classes, cfg.Classes)
+	return classes
 }
 
 type plugin struct {
@@ -80,75 +115,75 @@ type plugin struct {
 }
 
 func (*plugin) GetDevicePluginOptions(context.Context, *deviceplugin.Empty) (*deviceplugin.DevicePluginOptions, error) {
-	return &deviceplugin.DevicePluginOptions{PreStartRequired: true}, nil
+	return &deviceplugin.DevicePluginOptions{PreStartRequired: true, GetPreferredAllocationAvailable: true}, nil
 }
 
-// ListAndWatch offers the units while the node has an active RDMA port.
 func (p *plugin) ListAndWatch(_ *deviceplugin.Empty, stream deviceplugin.DevicePlugin_ListAndWatchServer) error {
-	for sent := ""; ; {
-		health, log := deviceplugin.Healthy, p.Log
-		if _, err := p.Ports.List(); err != nil {
-			health, log = deviceplugin.Unhealthy, log.With("why", err)
-		}
-		if health != sent {
-			log.Info("advertising", "resource", p.resource, "health", health)
-			if err := stream.Send(p.units(health)); err != nil {
+	var sent *deviceplugin.ListAndWatchResponse
+	var said string
+	for {
+		s := p.stock.Load()
+		units, why := p.units(s, p.resource)
+		list, healthy := advertise(units)
+		if changed := !proto.Equal(list, sent); changed || fmt.Sprint(why) != said {
+			log := p.Log.With("resource", p.resource, "healthy", healthy, "units", len(units))
+			if why != nil {
+				log = log.With("why", why)
+			}
+			log.Info("advertising")
+			if err := stream.Send(list); err != nil {
 				return err
 			}
-			sent = health
+			sent, said = list, fmt.Sprint(why)
 		}
-		if !pace.Sleep(stream.Context(), healthInterval) {
+		select {
+		case <-stream.Context().Done():
 			return nil
+		case <-s.outdated:
 		}
 	}
 }
 
-func (p *plugin) units(health string) *deviceplugin.ListAndWatchResponse {
-	reply := new(deviceplugin.ListAndWatchResponse)
-	for i := range p.Resources[p.resource] {
-		reply.Devices = append(reply.Devices, &deviceplugin.Device{ID: fmt.Sprintf("%s-%d", filepath.Base(p.resource), i), Health: health})
-	}
-	return reply
-}
-
-func (p *plugin) Allocate(_ context.Context, r *deviceplugin.AllocateRequest) (*deviceplugin.AllocateResponse, error) {
-	ports, err := p.Ports.List()
-	if err != nil {
-		return nil, err
-	}
-	reply := new(deviceplugin.AllocateResponse)
-	for _, request := range r.GetContainerRequests() {
-		container := &deviceplugin.ContainerAllocateResponse{
-			Devices: []*deviceplugin.DeviceSpec{{HostPath: ports[0].Node, ContainerPath: ports[0].Node, Permissions: "rw"}},
+func advertise(units []unit) (list *deviceplugin.ListAndWatchResponse, healthy int) {
+	list = new(deviceplugin.ListAndWatchResponse)
+	for _, u := range units {
+		d := &deviceplugin.Device{ID: u.id, Health: deviceplugin.Unhealthy}
+		if u.healthy {
+			d.Health = deviceplugin.Healthy
+			healthy++
 		}
-		var dirs []string
-		for _, unit := range slices.Sorted(slices.Values(request.GetDevicesIds())) {
-			// The name is random, so that no other pod is ever given this directory.
-			mount := &deviceplugin.Mount{HostPath: filepath.Join(p.Dir, rand.Text()), ContainerPath: filepath.Join(containerDirs, unit), ReadOnly: true}
-			if err := makeDir(mount.GetHostPath()); err != nil {
-				return nil, err
-			}
-			container.Mounts, dirs = append(container.Mounts, mount), append(dirs, mount.GetContainerPath())
+		if u.place != nil && u.place.NUMA != nil {
+			d.Topology = &deviceplugin.TopologyInfo{Nodes: []*deviceplugin.NUMANode{{ID: int64(*u.place.NUMA)}}}
 		}
-		container.Envs = map[string]string{agentapi.RDMADirsVariable: strings.Join(dirs, ":")}
-		reply.ContainerResponses = append(reply.ContainerResponses, container)
+		list.Devices = append(list.Devices, d)
 	}
-	return reply, nil
+	return list, healthy
 }
 
 func (p *plugin) PreStartContainer(ctx context.Context, r *deviceplugin.PreStartContainerRequest) (*deviceplugin.PreStartContainerResponse, error) {
-	claims, err := p.claims()
-	if err != nil {
-		return nil, err
-	}
-	for _, unit := range r.GetDevicesIds() {
-		c, err := p.claimOn(claims, p.resource, unit)
-		if err == nil {
-			err = p.fulfil(ctx, c)
-		}
-		if err != nil {
-			return nil, fmt.Errorf("lease %s: %w", p.resource, err)
-		}
+	if err := p.preStart(ctx, r.GetDevicesIds()); err != nil {
+		return nil, fmt.Errorf("lease %s: %w", p.resource, err)
 	}
 	return &deviceplugin.PreStartContainerResponse{}, nil
+}
+
+func (p *plugin) preStart(ctx context.Context, units []string) error {
+	all, err := p.claims()
+	if err != nil {
+		return err
+	}
+	starting, err := p.claimsOn(all, p.resource, units)
+	if err != nil {
+		return err
+	}
+	// The kubelet hands a unit on as soon as its pod is deleted, which we may not have seen yet.
+	if err := p.releaseGone(ctx); err != nil {
+		p.Log.Warn("cannot free the devices of ended pods yet", "err", err)
+	}
+	for _, c := range starting {
+		if err := p.fulfil(ctx, c, all); err != nil {
+			return err
+		}
+	}
+	return nil
 }

@@ -22,6 +22,8 @@ tolerations:
 provider:
   # UDP, on the host network.
   port: 7411
+  # exclusive, or fractional for several pods on one GPU. See docs/gpu.md.
+  gpuShareMode: exclusive
   # The file of fabricbiosd. See docs/configuration.md.
   config: {}
 
@@ -36,6 +38,8 @@ controller:
 classes:
   rdma:
     - name: rdma
+  gpu: {}
+  cxl: {}
 
 storageClass:
   # Empty makes none.

@@ -8,5 +8,13 @@ classes:
   rdma:
     - {name: rdma, regionSize: 4Mi, leaseTTL: 60s}
     - {name: rdma-keep, regionSize: 4Mi, leaseTTL: 60s, onLoss: keep}
+    - {name: rdma-nic, memory: none, leaseTTL: 60s, onLoss: keep}
+  gpu: {leaseTTL: 60s, onLoss: keep}
+  cxl: {leaseTTL: 60s, onLoss: keep}
+provider:
+  gpuShareMode: fractional
+  config:
+    gpu: {shares: 2}
+    cxl: {sliceSize: 32Mi}
 storageClass:
   parameters: {pool: n2/default, leaseTTL: 60s}

@@ -35,7 +35,7 @@ spec:
       serviceAccountName: fabricbios-agent
       {{- include "fabricbios.nodePod" . | nindent 6 }}
       initContainers:
-        {{- include "fabricbios.loadModules" (list . "nvme-tcp ext4 ib_uverbs") | nindent 8 }}
+        {{- include "fabricbios.loadModules" (list . "nvme-tcp ext4 ib_uverbs rdma_ucm") | nindent 8 }}
       containers:
         - name: agent
           command: [fabricbios-agent]
@@ -54,9 +54,11 @@ spec:
             - {name: kubelet, mountPath: {{ .Values.kubeletDir | quote }}, mountPropagation: Bidirectional}
             - {name: run, mountPath: /run/fabricbios}
             - {name: cni-bin, mountPath: /host/cni-bin}
+            - {name: cdi, mountPath: /var/run/cdi}
       volumes:
         {{- include "fabricbios.nodeVolumes" . | nindent 8 }}
         - {name: state, hostPath: {path: {{ printf "%s/agent" .Values.stateDir | quote }}, type: DirectoryOrCreate}}
         - {name: kubelet, hostPath: {path: {{ .Values.kubeletDir | quote }}, type: Directory}}
         - {name: run, hostPath: {path: /run/fabricbios, type: DirectoryOrCreate}}
+        - {name: cdi, hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}}
         - {name: cni-bin, hostPath: {path: {{ .Values.cniBinDir | quote }}, type: DirectoryOrCreate}}

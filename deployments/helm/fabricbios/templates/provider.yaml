@@ -22,7 +22,7 @@ spec:
       serviceAccountName: fabricbios-provider
       {{- include "fabricbios.nodePod" . | nindent 6 }}
       initContainers:
-        {{- include "fabricbios.loadModules" (list . "nvmet-tcp macvlan ib_uverbs") | nindent 8 }}
+        {{- include "fabricbios.loadModules" (list . "nvmet-tcp macvlan ib_uverbs device_dax") | nindent 8 }}
       containers:
         - name: provider
           command: [fabricbiosd]
@@ -31,6 +31,8 @@ spec:
             - --listen=:{{ .Values.provider.port }}
             - --state-dir={{ .Values.stateDir }}/provider
             - --config=/etc/fabricbios/config/provider.yaml
+            - --host-root=/proc/1/root
+            - {{ printf "--gpu-share-mode=%s" (.Values.provider.gpuShareMode | default "exclusive") | quote }}
           {{- include "fabricbios.nodeContainer" . | nindent 10 }}
           ports:
             - {name: control, containerPort: {{ .Values.provider.port }}, protocol: UDP}
