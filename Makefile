@@ -12,15 +12,18 @@ LAB := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=FABRICBIOS_LAB_DIR,F
 BUILD := go build -ldflags '-s -w -X fabricbios.io/fabricbios/internal/version.version=$(VERSION)' -o '$(BIN)/'
 E2E := go test -tags e2e -count=1 -v ./e2e
 
-.PHONY: help build image test lint try demo e2e e2e-full lab-up lab-redeploy lab-down
+.PHONY: help build gpu-check image test lint try demo e2e e2e-full lab-up lab-redeploy lab-down
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-13s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 # The CNI plugin runs on the host, whatever its libc, so it is linked statically.
-build: ## Build every binary into bin/
-	$(BUILD) $(filter-out %-cni,$(wildcard ./cmd/*))
+build: ## Build the image's binaries into bin/
+	$(BUILD) $(filter-out %-cni %-gpu-check,$(wildcard ./cmd/*))
 	CGO_ENABLED=0 $(BUILD) ./cmd/fabricbios-cni
+
+gpu-check: ## Build bin/fabricbios-gpu-check, to copy to a machine with an NVIDIA GPU
+	$(BUILD) ./cmd/fabricbios-gpu-check
 
 image: ## Build the container image
 	docker build --build-arg VERSION=$(VERSION) -t $(IMAGE) .

@@ -43,7 +43,8 @@ step "fabricctl lease list"
 fabricctl lease list
 
 step "fabricctl lease revoke"
-for lease in $(fabricctl lease list | awk -v pods="^$NAMESPACE/" '$6 ~ pods {print $1}'); do
+# The RDMA pod keeps the lease on its own node's NIC, whose end would kill it.
+for lease in $(fabricctl lease list | awk -v pods="^$NAMESPACE/" '$6 ~ pods && !/ nic\// {print $1}'); do
   fabricctl lease revoke "$lease" --note demo
 done
 

@@ -7,7 +7,7 @@ cd "$REPO"
 
 need shellcheck:shellcheck
 step "shellcheck"
-shellcheck --external-sources .ci/run scripts/*.sh e2e/lab/*.sh e2e/lab/guest/{lab-*,initrd-init}
+shellcheck --external-sources .ci/run scripts/*.sh e2e/*/*.sh e2e/nvidia/nvidia-smi e2e/lab/guest/{lab-*,initrd-init}
 
 step "go mod tidy, go vet"
 go mod tidy -diff

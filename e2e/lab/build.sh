@@ -21,7 +21,7 @@ cached() {
 build_lab() {
   [[ $(uname -m) == x86_64 ]] || die "the lab runs on x86-64 only"
   need mmdebstrap:mmdebstrap /usr/share/keyrings/debian-archive-keyring.gpg:debian-archive-keyring \
-    ip:iproute2 ssh:openssh-client openssl:openssl mke2fs:e2fsprogs curl:curl gcc:gcc
+    ip:iproute2 ssh:openssh-client openssl:openssl mke2fs:e2fsprogs curl:curl gcc:gcc /usr/include/infiniband/verbs.h:libibverbs-dev
   cached kubernetes "$KUBERNETES_VERSION $HELM_VERSION ${FABRICBIOS_KUBERNETES_DIR:-}" fetch_kubernetes
   cached tree "$GUEST_PACKAGES" build_tree
   cached disk "$(cat "$LAB"/{kubernetes,tree}.stamp "$HERE"/guest/*)" build_disk
