@@ -18,6 +18,15 @@ type lease struct {
 	Pods                              []wire.Pod
 }
 
+func (l lease) onNIC() bool { return wire.ResourceID(l.Resource).Kind() == wire.KindNIC }
+
+func resourcesOf(leases []lease) (ids []string) {
+	for _, l := range leases {
+		ids = append(ids, l.Resource)
+	}
+	return ids
+}
+
 func fabricctl(args ...string) (string, error) {
 	return lab("", append([]string{"fabricctl"}, args...)...)
 }
@@ -33,13 +42,13 @@ func query[T any](t *testing.T, args ...string) T {
 	return decode[T](t, out)
 }
 
-// leasesOf returns the one active lease of each pod, in order.
+// leasesOf returns the one active lease of each pod, in order, other than that on a NIC.
 func leasesOf(t *testing.T, pods ...pod) []lease {
 	t.Helper()
 	all := query[[]lease](t, "lease", "list")
 	var found []lease
 	for _, p := range pods {
-		held := slices.DeleteFunc(slices.Clone(all), func(l lease) bool { return !slices.Contains(l.Pods, p.Pod) })
+		held := slices.DeleteFunc(slices.Clone(all), func(l lease) bool { return !slices.Contains(l.Pods, p.Pod) || l.onNIC() })
 		if len(held) != 1 || held[0].State != "ACTIVE" {
 			t.Fatalf("%s has the leases %+v, want one that is ACTIVE", p, held)
 		}

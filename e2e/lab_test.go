@@ -102,6 +102,32 @@ func install(t *testing.T, name string, build ...string) string {
 	return "/tmp/" + name
 }
 
+// kernelTests runs a package's own lab tests on n1, with some variables set.
+func kernelTests(t *testing.T, variables, pkg string) {
+	t.Helper()
+	out := on(t, "n1", variables+" "+install(t, filepath.Base(pkg)+".test", "test", "-c", "-tags=lab", "../"+pkg)+" -test.v -test.run=^TestKernel")
+	t.Log(out)
+	if !strings.Contains(out, "--- PASS") || strings.Contains(out, "--- SKIP") {
+		t.Error("some of the tests did not run")
+	}
+}
+
+// freezeAgent stops n1's agent until the test ends.
+func freezeAgent(t *testing.T) {
+	t.Helper()
+	agent := on(t, "n1", "pid=$(pidof -s fabricbios-agent); kill -STOP $pid; echo $pid")
+	t.Cleanup(func() { on(t, "n1", "kill -CONT "+agent) })
+}
+
+// awaitAgentLog waits for the current process of n1's agent to log a text.
+func awaitAgentLog(t *testing.T, text string) {
+	t.Helper()
+	eventually(t, "the agent logs "+text, func() error {
+		_, err := lab("", "ssh", "n1", "grep -qF '"+text+"' $(ls -t /var/log/pods/fabricbios_fabricbios-agent-*/agent/*.log | head -n 1)")
+		return err
+	})
+}
+
 // restart kills a daemon without warning, and waits for its successor.
 func restart(t *testing.T, node, program string) {
 	t.Helper()
@@ -125,6 +151,7 @@ func kernelState(t *testing.T) string {
 		rdma resource show | sed 's/ ctx.*//'`) + "\n" +
 		on(t, "n1", `ip -o link show eth1 | tr '\\' '\n' | grep ' vf ' | sed '/ether 02:00:00/! s/ether [^ ]*/ether random/'
 		echo VFs on the host: $(ls -d /sys/class/net/eth1/device/virtfn*/net/* | wc -l)
+		find /var/run/cdi /dev -maxdepth 1 -name 'fabricbios-*' -o -name 'dax0.[1-9]*'
 		ls /sys/class/nvme /var/lib/fabricbios/agent/leases
 		grep /dev/nvme /proc/mounts || true`)
 }

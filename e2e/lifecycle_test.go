@@ -11,6 +11,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"fabricbios.io/fabricbios/internal/check"
 	"fabricbios.io/fabricbios/pkg/audit"
 	"fabricbios.io/fabricbios/pkg/wire"
 )
@@ -23,8 +24,7 @@ func step(t *testing.T, name string, fn func(*testing.T)) {
 	}
 }
 
-// undisturbed checks that the pods never saw an error, and have the leases that they had.
-func undisturbed(t *testing.T, pods []pod, leases []lease) {
+func awaitRenewals(t *testing.T, leases []lease) {
 	t.Helper()
 	since := time.Now()
 	eventually(t, "every lease is renewed", func() error {
@@ -35,6 +35,12 @@ func undisturbed(t *testing.T, pods []pod, leases []lease) {
 		}
 		return nil
 	})
+}
+
+// undisturbed checks that the pods never saw an error, and have the leases that they had.
+func undisturbed(t *testing.T, pods []pod, leases []lease) {
+	t.Helper()
+	awaitRenewals(t, leases)
 	for _, p := range pods {
 		p.working(t)
 	}
@@ -99,7 +105,7 @@ func TestKeptPods(t *testing.T) {
 		pods[2].awaitEvent(t, "Failed", wire.Barred.Error())
 		restart(t, "n1", "kubelet")
 		pods[0].awaitEvent(t, "FailedMount", wire.Barred.Error())
-		awaitNoLeases(t)
+		check.Equal(t, resourcesOf(query[[]lease](t, "lease", "list")), []string{"nic/rxe0"})
 	})
 }
 
@@ -162,8 +168,7 @@ func TestReplacedPods(t *testing.T) {
 func TestFrozenAgent(t *testing.T) {
 	pods := newScene(t).start(t, wire.OnLossKeep, volume, vf, rdma)
 	leases := leasesOf(t, pods...)
-	agent := on(t, "n1", "pid=$(pidof -s fabricbios-agent); kill -STOP $pid; echo $pid")
-	t.Cleanup(func() { on(t, "n1", "kill -CONT "+agent) })
+	freezeAgent(t)
 
 	time.Sleep(ttl / 2)
 	awaitNoLeases(t)
@@ -176,7 +181,9 @@ func TestFrozenAgent(t *testing.T) {
 		if late < -time.Second || late > grace {
 			t.Errorf("%s did not expire on time", leases[i].Resource)
 		}
-		pods[i].cutOff(t)
 		pods[i].awaitEvent(t, "LeaseLost", wire.ReasonExpired.String())
 	}
+	pods[0].cutOff(t)
+	pods[1].cutOff(t)
+	on(t, "n1", "! pidof fabricbios-rdma-example") // Its lease on the NIC has expired as well.
 }

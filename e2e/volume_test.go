@@ -4,7 +4,6 @@ package e2e
 
 import (
 	"slices"
-	"strings"
 	"testing"
 
 	"fabricbios.io/fabricbios/internal/check"
@@ -76,10 +75,4 @@ func TestSharedVolume(t *testing.T) {
 }
 
 // TestNVMeKernel runs the tests of package nvmeof that need nvmet.
-func TestNVMeKernel(t *testing.T) {
-	out := on(t, "n1", install(t, "nvmeof.test", "test", "-c", "-tags=lab", "../pkg/dataplane/nvmeof")+" -test.v -test.run=^TestKernel")
-	t.Log(out)
-	if !strings.Contains(out, "--- PASS") || strings.Contains(out, "--- SKIP") {
-		t.Error("some of the tests did not run")
-	}
-}
+func TestNVMeKernel(t *testing.T) { kernelTests(t, "", "pkg/dataplane/nvmeof") }

@@ -21,6 +21,19 @@ contexts: [{name: lab, context: {cluster: lab, user: lab}}]
 CONF
 }
 
+# join_node NODE waits for a boot that has not joined yet.
+join_node() {
+  await 300 "$1 to boot (see $LAB/logs/$1.log)" guest "$1" test ! -e /run/containerd.pid
+  guest "$1" "setsid --fork lab-join >/var/log/lab-join.log 2>&1 </dev/null"
+}
+
+reboot_node() {
+  guest "$1" "sync; setsid --fork sh -c 'sleep 1; echo b >/proc/sysrq-trigger' >/dev/null 2>&1 </dev/null"
+  in_lab ssh -q -F none -o ControlPath="$LAB/run/ssh-$1" -O exit "$1"
+  sleep 5
+  join_node "$1"
+}
+
 start_cluster() {
   step "Starting Kubernetes"
   local bin=$LAB/k8s/bin key=$LAB/run/api.key crt=$LAB/run/share/api.crt node
@@ -42,10 +55,7 @@ start_cluster() {
     --service-account-private-key-file "$key" --root-ca-file "$crt" --flex-volume-plugin-dir "$LAB/run/flex"
   daemon scheduler "$bin/kube-scheduler" "${common[@]}"
 
-  for node in "${NODES[@]}"; do
-    await 300 "$node to boot (see $LAB/logs/$node.log)" guest "$node" true
-    guest "$node" "setsid --fork lab-join >/var/log/lab-join.log 2>&1 </dev/null"
-  done
+  for node in "${NODES[@]}"; do join_node "$node"; done
   await 300 "the nodes to be Ready" kubectl wait --timeout 20s --for create --for condition=Ready "${NODES[@]/#/node/}"
   # Pods then run on n1 unless they insist, and their I/O crosses to n2.
   kubectl taint node n2 lab=provider:NoSchedule >/dev/null

@@ -6,6 +6,7 @@
 #        lab.sh down              stop the lab; its cache stays
 #        lab.sh with COMMAND...   run COMMAND against the lab, which is left as it was found
 #        lab.sh ssh NODE [CMD]    run CMD, or a shell, on n1 or n2
+#        lab.sh reboot NODE       reset n1 or n2, and join it to the cluster again
 #        lab.sh kubectl ARG...
 #        lab.sh fabricctl ARG...
 set -euo pipefail
@@ -57,7 +58,7 @@ bring_up() {
 }
 
 usage() {
-  sed -n '5,10s/^# //p' "$0" >&2
+  sed -n '5,11s/^# //p' "$0" >&2
   exit 2
 }
 
@@ -82,6 +83,7 @@ case $1 in
     stop_machines
     ;;
   ssh) guest "${@:2}" ;;
+  reboot) reboot_node "${2:-}" ;;
   kubectl) kubectl "${@:2}" ;;
   fabricctl) fabricctl "${@:2}" ;;
   *) usage ;;

@@ -53,6 +53,10 @@ func TestABadProviderFileNamesTheKeyAndWhatIsAllowed(t *testing.T) {
 		"pools: {name: a}":                      {"pools", "a list"},
 		"pools: [{name: a/b, directory: /a}]":   {"pools[0].name", "lower-case"},
 		"pools: [{name: a, directory: a}]":      {"pools[0].directory", "absolute"},
+		"gpu: {shares: 1}":                      {"gpu.shares", "2 to 64"},
+		"gpu: {driverRoot: run}":                {"gpu.driverRoot", "absolute"},
+		`gpu: {exclude: [a, "["]}`:              {"gpu.exclude[1]", "pattern"},
+		"cxl: {sliceSize: 3Mi}":                 {"cxl.sliceSize", "multiple of 2Mi"},
 		"- a":                                   {"an object"},
 		"nvme: [":                               {"line 1"},
 		"nvme: {port: 1}\n---\nnvme: {port: 2}": {"one YAML document"},
@@ -67,16 +71,29 @@ func TestABadProviderFileNamesTheKeyAndWhatIsAllowed(t *testing.T) {
 }
 
 func TestClasses(t *testing.T) {
-	standard := config.Class{Resource: "fabricbios.io/rdma", PerNode: 64, Terms: wire.Terms{TTL: 10 * time.Minute, Grace: 5 * time.Second, Size: 64 << 20}}
+	terms := wire.Terms{TTL: 10 * time.Minute, Grace: 5 * time.Second}
+	standard := config.Class{Resource: "fabricbios.io/rdma", Kind: wire.KindNIC, Region: wire.KindRDMA, PerNode: 64, Terms: terms}
+	standard.Terms.Size = 64 << 20
+	gpu, cxl := config.Class{Resource: "fabricbios.io/gpu", Kind: wire.KindGPU, Terms: terms}, config.Class{Resource: "fabricbios.io/cxl", Kind: wire.KindCXL, Terms: terms}
 	got, err := config.LoadClasses("")
 	check.OK(t, err)
-	check.Equal(t, got, []config.Class{standard})
+	check.Equal(t, got, []config.Class{standard, gpu, cxl})
 
 	got, err = config.LoadClasses(file(t, "rdma: [{name: fabricbios.io/rdma}, {name: big, regionSize: 1Gi, perNode: 2, leaseTTL: 1m, onLoss: Keep}]"))
 	check.OK(t, err)
 	check.Equal(t, got, []config.Class{standard, {
-		Resource: "fabricbios.io/big", PerNode: 2, Terms: wire.Terms{TTL: time.Minute, Grace: 5 * time.Second, OnLoss: wire.OnLossKeep, Size: 1 << 30},
-	}})
+		Resource: "fabricbios.io/big", Kind: wire.KindNIC, Region: wire.KindRDMA,
+		PerNode: 2, Terms: wire.Terms{TTL: time.Minute, Grace: 5 * time.Second, OnLoss: wire.OnLossKeep, Size: 1 << 30},
+	}, gpu, cxl})
+
+	got, err = config.LoadClasses(file(t, "rdma: [{name: mpi, memory: None, ports: [mlx5_*]}, {name: direct, memory: GPU, pool: [n2]}]\ngpu: {onLoss: keep}"))
+	check.OK(t, err)
+	gpu.Terms.OnLoss = wire.OnLossKeep
+	check.Equal(t, got, []config.Class{
+		{Resource: "fabricbios.io/mpi", Kind: wire.KindNIC, PerNode: 64, Terms: terms, Ports: []string{"mlx5_*"}},
+		{Resource: "fabricbios.io/direct", Kind: wire.KindNIC, Region: wire.KindGPUDirect, PerNode: 64, Terms: standard.Terms, Pool: []string{"n2"}},
+		gpu, cxl,
+	})
 
 	for text, want := range map[string][]string{
 		"rdma: [{}]":                       {"rdma[0]", "name"},
@@ -85,6 +102,11 @@ func TestClasses(t *testing.T) {
 		"rdma: [{name: a, perNode: 0}]":    {"perNode", "1 to 1024"},
 		"rdma: [{name: a, leaseTTL: 0s}]":  {"leaseTTL", "1s to 24h"},
 		"rdma: [{name: a, leaseTTL: 90}]":  {"leaseTTL", `"90s"`},
+		"rdma: [{name: a, memory: disk}]":  {"memory", `"host", "gpu" or "none"`},
+		"cxl: {onLoss: never}":             {"cxl", "onLoss"},
+
+		"rdma: [{name: a, memory: none, regionSize: 1Mi}]": {"memory is none", "regionSize"},
+		"rdma: [{name: a, memory: gpu, regionSize: 1Mi}]":  {"regionSize", "multiple of 2Mi"},
 	} {
 		_, err := config.LoadClasses(file(t, text))
 		check.Says(t, err, want...)

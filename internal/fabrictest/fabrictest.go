@@ -3,6 +3,7 @@ package fabrictest
 
 import (
 	"context"
+	"maps"
 	"net/netip"
 	"path/filepath"
 	"sync"
@@ -35,6 +36,8 @@ type Fabric struct {
 	CA *identity.CA
 	// Controller is where the providers that start from now on announce themselves.
 	Controller *control.Peer
+	// Transports are what they serve besides Volume and Memory.
+	Transports map[wire.Kind]lease.Transport
 }
 
 // New makes a fabric.
@@ -105,10 +108,9 @@ func (p *Provider) Start(t *testing.T) {
 	check.OK(t, err)
 	storage, err := nvmeof.OpenStorage(map[string]string{"default": p.Dir}, 0)
 	check.OK(t, err)
-	opened, err := provider.Open(provider.Config{
-		Name: p.Peer.Name, StateDir: p.Dir, Volumes: storage, Clock: clock, Log: check.Log(t),
-		Transports: map[wire.Kind]lease.Transport{wire.KindVolume: p.Kernel, wire.KindRDMA: p.Kernel},
-	})
+	transports := map[wire.Kind]lease.Transport{wire.KindVolume: p.Kernel, wire.KindRDMA: p.Kernel}
+	maps.Copy(transports, p.fabric.Transports)
+	opened, err := provider.Open(provider.Config{Name: p.Peer.Name, StateDir: p.Dir, Transports: transports, Volumes: storage, Clock: clock, Log: check.Log(t)})
 	check.OK(t, err)
 	server, err := opened.Listen(provider.ServerConfig{
 		Self: p.fabric.Member(t, identity.Provider, p.Peer.Name).Self, Controller: p.fabric.Controller,

@@ -91,7 +91,7 @@ func TestASetGivesEachFreeMemberOnceAndOnlyToItsOwnNode(t *testing.T) {
 		r.grant("vf/any", "a")
 		r.grant("vf/any", "b")
 		check.Is(t, r.try(token("vf/any", "c")), wire.Exhausted)
-		check.Is(t, r.try(token("gpu/a", "c")), wire.NotFound)
+		check.Is(t, r.try(token("tape/a", "c")), wire.NotFound)
 	})
 }
 

@@ -129,6 +129,7 @@ type rig struct {
 	t            *testing.T
 	machine      *machine
 	kernel, nics *leasetest.Transport
+	gpus         *repairable
 }
 
 // test runs fn on a fake clock, which moves only when everything waits for it.
@@ -140,6 +141,7 @@ func test(t *testing.T, fn func(*testing.T, *rig)) {
 			machine: &machine{data: map[string]map[string][]byte{}, deadlines: map[wire.LeaseID]store.Instant{}, bootedAt: time.Now()},
 			kernel:  &leasetest.Transport{Resources: []wire.Resource{{ID: disk}, {ID: otherDisk}, {ID: memory, Shared: true, Capacity: 100}}},
 			nics:    &leasetest.Transport{Resources: []wire.Resource{{ID: vf}, {ID: "vf/b"}, {ID: "vf/c", Unavailable: "in use"}}, Local: true},
+			gpus:    &repairable{Transport: leasetest.Transport{Resources: []wire.Resource{{ID: gpu, Shared: true}}}, faults: make(chan error)},
 		}
 		r.open()
 		defer func() { r.Close() }()
@@ -152,7 +154,7 @@ func (r *rig) open() {
 	var err error
 	r.Table, err = lease.Open(lease.Config{
 		Node: "n1", Store: r.machine, Deadlines: r.machine, Clock: r.machine, Audit: r.machine, Log: check.Log(r.t),
-		Transports: map[wire.Kind]lease.Transport{wire.KindVolume: r.kernel, wire.KindVF: r.nics},
+		Transports: map[wire.Kind]lease.Transport{wire.KindVolume: r.kernel, wire.KindVF: r.nics, wire.KindGPU: r.gpus},
 	})
 	check.OK(r.t, err)
 	synctest.Wait()

@@ -126,6 +126,7 @@ func TestEachRefusalIsDistinctAndChangesNothing(t *testing.T) {
 		"a revocation for another":     {call(s, s.operator, wire.RevokeBroadcast, s.revocation(s.operator, "q", live)), wire.WrongAudience},
 		"a token for another node":     {call(s, s.n1, wire.TokenMint, wire.TokenRequest{Local: &wire.LocalResource{}}), wire.Forbidden},
 		"an agent's remediation":       {call(s, s.n1, wire.ResourceRemediate, wire.RemediateRequest{}), wire.Forbidden},
+		"another node's inventory":     {control.Stream(t.Context(), s.n1.Client, s.p.Peer, wire.ResourceQuery, wire.Empty{}, func(wire.Resources) error { return nil }), wire.Forbidden},
 		"an operator's volume":         {call(s, s.operator, wire.VolumeDelete, wire.VolumeName{}), wire.Forbidden},
 		"an unknown operation":         {call(s, s.n1, wire.Operation[wire.Empty, wire.Empty](0x7fff), wire.Empty{}), wire.Unsupported},
 		"too many renewals":            {call(s, s.n1, wire.LeaseRenew, wire.RenewRequest{Leases: make([]wire.LeaseID, wire.MaxRenewals+1)}), wire.TooLarge},

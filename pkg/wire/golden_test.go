@@ -40,6 +40,19 @@ func TestGoldenMessages(t *testing.T) {
 			&wire.Binding{SRIOV: &wire.SRIOVBinding{VF: wire.PCIAddress{0, 0, 1, 0x82}, Index: 1, PF: wire.PCIAddress{0, 0, 1, 0}}, Link: &wire.LinkBinding{Index: 9, MAC: [6]byte{2, 0, 0, 0, 0, 1}}},
 			`0500 0016  0501 0004 00000182  0502 0002 0001  0503 0004 00000100   0580 0012  0581 0004 00000009  0582 0006 020000000001`,
 		},
+		"GPU binding": {
+			&wire.Binding{
+				GPU:    &wire.GPUBinding{Lease: wire.LeaseID{1}, Resource: "gpu/a", Access: wire.GPUCopy | wire.GPULaunch, Queues: wire.GPUCap{Limit: 27}, Memory: wire.GPUCap{Limit: 1 << 32, Enforced: true}, RevocationEpoch: 3},
+				Device: &wire.DeviceBinding{Nodes: []wire.DeviceNode{{Path: "a", HostPath: "b", Major: 195, Minor: 1}}, Files: []wire.DriverFile{{Path: "c", HostPath: "d"}}},
+			},
+			`0600 005b  0601 0010 01` + zeros(15) + `0602 0005 6770752f61  0603 0004 00000006  0604 0011 0001 0008 000000000000001b 0002 0001 00
+			 0605 0011 0001 0008 0000000100000000 0002 0001 01  0606 0008 0000000000000003
+			 0800 002c  0801 001a 0001 0001 61 0002 0001 62 0003 0004 000000c3 0004 0004 00000001  0802 000a 0001 0001 63 0002 0001 64`,
+		},
+		"CXL binding": {
+			&wire.Binding{CXL: &wire.CXLBinding{Region: "r", Targets: []wire.CXLTarget{{Port: "p", Decoder: "d"}}, Start: 1 << 36, Length: 1 << 30, Align: 1 << 21}},
+			`0700 0037  0701 0001 72  0702 000a 0001 0001 70 0002 0001 64  0703 0008 0000001000000000  0704 0008 0000000040000000  0705 0008 0000000000200000`,
+		},
 		"token": {
 			&wire.Token{ID: wire.LeaseID{0xaa}, Audience: "p", Holder: "h", Resource: "vf/a", Pod: wire.Pod{UID: "u"}, Terms: wire.Terms{TTL: time.Second, OnLoss: wire.OnLossKeep}, NotAfter: time.Unix(0, 0x1234)},
 			`0001 0010 aa` + zeros(15) + `0002 0001 70  0003 0001 68  0004 0004 76662f61  0005 0005 0001 0001 75

@@ -72,24 +72,29 @@ type manager struct {
 	dirs  *leaseDirs
 }
 
+func newManager(cfg Config) *manager {
+	cfg.Classes = cfg.allClasses()
+	m := &manager{Config: cfg, dirs: newLeaseDirs(cfg.Dir, cdiDir(cmp.Or(cfg.CDIDir, "/var/run/cdi")), cfg.Keeper, cfg.Log)}
+	m.restock(nil)
+	return m
+}
+
 // Run serves every resource until ctx ends.
 func Run(ctx context.Context, cfg Config) error {
 	if err := os.MkdirAll(cfg.Dir, 0o700); err != nil {
 		return err
 	}
-	cfg.Classes = cfg.allClasses()
 	group, ctx := errgroup.WithContext(ctx)
-	m := &manager{Config: cfg, dirs: newLeaseDirs(cfg.Dir, cdiDir(cmp.Or(cfg.CDIDir, "/var/run/cdi")), cfg.Keeper, cfg.Log)}
+	m := newManager(cfg)
 	defer m.dirs.close()
 	if err := m.dirs.resume(ctx); err != nil {
 		return err
 	}
-	m.restock(nil)
 	group.Go(func() error {
 		m.restockUntil(ctx)
 		return nil
 	})
-	for resource := range cfg.Classes {
+	for resource := range m.Classes {
 		group.Go(func() error {
 			return cfg.Kubelet.ServeDevicePlugin(ctx, resource, &plugin{manager: m, resource: resource})
 		})

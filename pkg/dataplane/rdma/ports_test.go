@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"strconv"
 	"testing"
 	"testing/fstest"
 
@@ -47,4 +48,20 @@ func TestPortsPreferTheNodesAddressAndThenARoutableOne(t *testing.T) {
 
 	_, err = Ports{Sysfs: filepath.Join(dir, "none")}.List()
 	check.Says(t, err, "no RDMA device")
+}
+
+func TestTowardPicksTheGIDOnThePeersSubnet(t *testing.T) {
+	const dir = "class/infiniband/nic/ports/"
+	sysfs := map[string]string{"class/infiniband_verbs/uverbs0/ibdev": "nic", dir + "1/state": "1: DOWN", dir + "2/state": "4: ACTIVE"}
+	for i, gid := range []string{"fe80::1", "::ffff:192.0.2.1", "::ffff:198.51.100.1", "2001:db8::1"} {
+		index := strconv.Itoa(i)
+		sysfs[dir+"2/gids/"+index], sysfs[dir+"2/gid_attrs/types/"+index] = gid, "RoCE v2"
+	}
+	ports := Ports{Sysfs: check.Tree(t, sysfs), Prefer: netip.MustParseAddr("192.0.2.1")}
+	all, err := ports.All()
+	check.OK(t, err)
+	check.Equal(t, []int{len(all), int(all[0].Port)}, []int{1, 2})
+	for peer, want := range map[string]uint8{"fe80::9": 0, "::ffff:192.0.2.9": 1, "::ffff:198.51.100.9": 2, "2001:db8::9": 3} {
+		check.Equal(t, ports.Toward(all[0], netip.MustParseAddr(peer)).GIDIndex, want)
+	}
 }

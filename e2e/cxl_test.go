@@ -1,0 +1,70 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"strings"
+	"testing"
+
+	"fabricbios.io/fabricbios/internal/check"
+	"fabricbios.io/fabricbios/pkg/agentapi"
+	"fabricbios.io/fabricbios/pkg/audit"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+// makeCXLRegion prepares n1's 256 MiB as the manual says. A slice has 32 MiB.
+func makeCXLRegion(t *testing.T) {
+	t.Helper()
+	on(t, "n1", `[ -e /sys/bus/cxl/devices/region0 ] && exit
+		modprobe -a cxl_acpi cxl_pci cxl_mem dax_cxl device_dax
+		until cxl create-region -m -d decoder0.0 -t ram mem0; do sleep 1; done
+		echo 0 >/sys/bus/dax/devices/dax0.0/size`)
+	awaitAllocatable(t, "cxl", 8)
+}
+
+func TestCXL(t *testing.T) {
+	s := newScene(t)
+	makeCXLRegion(t)
+	user := spec(container("cxl", units{"cxl": 1}, "cxl-example; exec busybox sleep inf"))
+	first := s.run(t, "first", user).began(t, "found zeros in 32 MiB")
+	second := s.run(t, "second", user).began(t, "found zeros in 32 MiB")
+	leases := leasesOf(t, first, second)
+	slice := first.bindings(t, agentapi.CXLDirsVariable)[0].CXL
+
+	step(t, "the binding names the port, the decoder and the range", func(t *testing.T) {
+		decoder := on(t, "n1", "cd /sys/bus/cxl/devices; cat "+slice.Targets[0].Port+"/"+slice.Targets[0].Decoder+"/region")
+		check.Equal(t, []string{slice.Region, decoder}, []string{"region0", "region0"})
+		other := second.bindings(t, agentapi.CXLDirsVariable)[0].CXL
+		check.Equal(t, []uint64{slice.Length, other.Start}, []uint64{32 << 20, slice.Start + 32<<20})
+	})
+
+	step(t, "revocation unmaps the slice from the running process", func(t *testing.T) {
+		first.working(t)
+		revoke(t, leases[0])
+		if first.cutOff(t); !strings.Contains(strings.Join(first.awaitMore(t, 0, "FAILED"), "\n"), "SIGBUS") {
+			t.Error("it got no SIGBUS")
+		}
+		storiesOf(t, leases[0])[0].want(t, audit.Bind, audit.Revoke, audit.Teardown)
+		first.awaitEvent(t, "LeaseLost", wire.ReasonRevoked.String())
+		second.working(t)
+	})
+
+	step(t, "the old holder cannot open the device that gets its number", func(t *testing.T) {
+		first.exec(t, "busybox killall cxl-example") // The kernel keeps a number while it is open.
+		third := s.run(t, "third", user).working(t)
+		number := "busybox stat -c %t:%T /dev/dax*"
+		check.Equal(t, third.exec(t, number), first.exec(t, number))
+		check.Equal(t, first.exec(t, "! cxl-example 2>&1"), "cxl-example: map "+slice.Path+": Operation not permitted")
+	})
+
+	step(t, "the next holder reads zeros", func(t *testing.T) {
+		first.delete(t)
+		next := s.run(t, "next", user).began(t, "found zeros in 32 MiB")
+		check.Equal(t, next.bindings(t, agentapi.CXLDirsVariable)[0].CXL.Start, slice.Start)
+	})
+
+	step(t, "a slice outlasts a restart of its container", func(t *testing.T) {
+		second.crash(t, "cxl")
+		check.Equal(t, leasesOf(t, second.began(t, "found data")), leases[1:])
+	})
+}

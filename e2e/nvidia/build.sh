@@ -1,0 +1,16 @@
+#!/bin/bash
+# Compiles the double and the C examples into a directory.
+set -euo pipefail
+out=$1
+cd "$(dirname "$0")"
+mkdir -p "$out"
+cc() { gcc -O2 -Wall -Werror -o "$out/$1" "${@:2}"; }
+
+cc libnvidia-ml.so -shared -fPIC -Wl,-soname,libnvidia-ml.so.1 nvml.c \
+  -isystem "$(go list -f '{{.Dir}}' github.com/NVIDIA/go-nvml/pkg/nvml)"
+cc libcuda.so -shared -fPIC -Wl,-soname,libcuda.so.1 cuda.c
+cc dmabuf.so -shared -fPIC dmabuf.c -libverbs
+cc tenant tenant.c "$out/libcuda.so"
+cc rdma-example ../../deployments/examples/rdma.c -libverbs
+cc cxl-example ../../deployments/examples/cxl.c
+cp driver.sh nvidia-smi "$out/"
