@@ -144,6 +144,7 @@ func (c *check) awaitEnd(ctx context.Context, id wire.LeaseID, w *workload) erro
 	if err != nil {
 		return err
 	}
+	ended := time.Now() // EndedAt is when the end began.
 	if l.Fence != nil {
 		return fmt.Errorf("the GPU was fenced: %s", l.Fence.Cause)
 	}
@@ -152,8 +153,8 @@ func (c *check) awaitEnd(ctx context.Context, id wire.LeaseID, w *workload) erro
 		return errors.New("the workload outlived its lease")
 	case <-w.ended:
 	}
-	if w.last.At.After(l.EndedAt) {
-		return fmt.Errorf("the workload ran a kernel %v after its lease had ended", w.last.At.Sub(l.EndedAt))
+	if w.last.At.After(ended) {
+		return fmt.Errorf("the workload ran a kernel %v after its lease had ended", w.last.At.Sub(ended))
 	}
 	return nil
 }

@@ -86,7 +86,9 @@ func (c *check) startWorkload(ctx context.Context, pod string) (*workload, error
 	err = errors.Join(reports.Decode(&w.first), reports.Decode(&w.measured))
 	go func() {
 		defer close(w.ended)
-		for w.last = w.measured; reports.Decode(&w.last) == nil; {
+		w.last = w.measured
+		for next := w.last; reports.Decode(&next) == nil; {
+			w.last = next
 		}
 		_ = cmd.Wait() // It never ends well.
 	}()

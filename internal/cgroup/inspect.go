@@ -36,9 +36,13 @@ func (a Access) usedBy(proc string) (bool, error) {
 	if marked, err := a.marked(proc); marked || err != nil {
 		return marked, err
 	}
+	return hasOpen(proc, func(d Device) bool { return slices.Contains(a.Devices, d) })
+}
+
+func hasOpen(proc string, wanted func(Device) bool) (bool, error) {
 	// A mapping keeps a device open after its descriptor is closed.
 	for _, table := range []string{"fd", "map_files"} {
-		if open, err := a.openIn(filepath.Join(proc, table)); open || err != nil {
+		if open, err := openIn(filepath.Join(proc, table), wanted); open || err != nil {
 			return open, err
 		}
 	}
@@ -56,7 +60,7 @@ func (a Access) marked(proc string) (bool, error) {
 	return false, err
 }
 
-func (a Access) openIn(dir string) (bool, error) {
+func openIn(dir string, wanted func(Device) bool) (bool, error) {
 	entries, err := os.ReadDir(dir)
 	for _, entry := range entries {
 		var stat unix.Statx_t
@@ -66,7 +70,7 @@ func (a Access) openIn(dir string) (bool, error) {
 		case errors.Is(err, unix.EPERM):
 			return false, fmt.Errorf("look at %s, which needs CAP_SYS_ADMIN: %w", path, err)
 		case err != nil: // It was closed, or its filesystem is dead, as that of /dev is not.
-		case stat.Mode&unix.S_IFMT == unix.S_IFCHR && slices.Contains(a.Devices, Device{stat.Rdev_major, stat.Rdev_minor}):
+		case stat.Mode&unix.S_IFMT == unix.S_IFCHR && wanted(Device{stat.Rdev_major, stat.Rdev_minor}):
 			return true, nil
 		}
 	}

@@ -23,7 +23,7 @@ type pod struct {
 
 func newCgroup(t *testing.T, parent string) string {
 	t.Helper()
-	dir, err := os.MkdirTemp(parent, "test-")
+	dir, err := os.MkdirTemp(parent, "test-") //nolint:usetesting // It makes a cgroup.
 	check.OK(t, err)
 	t.Cleanup(func() { check.OK(t, os.RemoveAll(dir)) })
 	return dir

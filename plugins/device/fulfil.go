@@ -79,7 +79,14 @@ func (m *manager) leaseDevice(ctx context.Context, c claim, all []claim, pod wir
 	if h, ok := m.Keeper.Get(c.deviceKey()); ok && h.Lost == 0 {
 		return h, nil
 	}
+	if err := m.checkVacated(c); err != nil {
+		return keeper.Holding{}, err
+	}
 	params, units, err := m.user(c, all)
+	if err != nil {
+		return keeper.Holding{}, err
+	}
+	note, err := wire.Marshal(params)
 	if err != nil {
 		return keeper.Holding{}, err
 	}
@@ -92,7 +99,7 @@ func (m *manager) leaseDevice(ctx context.Context, c claim, all []claim, pod wir
 		terms.Size = min(r.Capacity, r.Capacity/uint64(r.Device.Shares)*uint64(len(units)))
 	}
 	return m.Keeper.Acquire(ctx, keeper.Request{
-		Key: c.deviceKey(), Params: wire.Params{Device: &params},
+		Key: c.deviceKey(), Params: wire.Params{Device: &params}, Note: note,
 		Want: wire.TokenRequest{Pod: pod, Local: &wire.LocalResource{Resource: c.device, Terms: terms}},
 	})
 }

@@ -18,8 +18,8 @@ import (
 func TestAPodHasOneLeaseOnAGPUAndNoCDIDeviceBeforeIt(t *testing.T) {
 	n := newNode(t)
 	n.addPod("p", corev1.PodPending)
-	init := n.admit("p", gpus, "a@0")
-	main, sidecar := n.admit("p", gpus, "a@0", "a@1", "b@0"), n.admit("p", gpus, "a@2")
+	init := n.admit("p", "a@0")
+	main, sidecar := n.admit("p", "a@0", "a@1", "b@0"), n.admit("p", "a@2")
 	check.Equal(t, exists(n.dirs.cdi.path(init)), false)
 
 	check.OK(t, n.start(gpus, "a@0"))
@@ -41,11 +41,11 @@ func TestAPodHasOneLeaseOnAGPUAndNoCDIDeviceBeforeIt(t *testing.T) {
 func TestAUnitIsHandedOnBeforeTheReconcilerHasRun(t *testing.T) {
 	n, all := newNode(t), []string{"a@0", "a@1", "a@2", "a@3"}
 	n.addPod("old", corev1.PodRunning)
-	old := n.admit("old", gpus, all...)
+	old := n.admit("old", all...)
 	check.OK(t, n.start(gpus, all...))
 
 	n.addPod("new", corev1.PodPending)
-	n.admit("new", gpus, all...)
+	n.admit("new", all...)
 	check.Says(t, n.start(gpus, all...), "2 running pods")
 	n.deletePod("old")
 	check.OK(t, n.start(gpus, all...))
@@ -57,7 +57,7 @@ func TestOnlyAnOldDirectoryWithNoLivePodIsSweptUp(t *testing.T) {
 	n := newNode(t)
 	n.addPod("waiting", corev1.PodPending)
 	n.addPod("failed", corev1.PodFailed)
-	waiting, failed, unseen := n.admit("waiting", gpus, "a@0"), n.admit("failed", gpus, "a@1"), n.admit("unseen", gpus, "a@2")
+	waiting, failed, unseen := n.admit("waiting", "a@0"), n.admit("failed", "a@1"), n.admit("unseen", "a@2")
 	for _, dir := range []string{waiting, failed} {
 		check.OK(t, os.Chtimes(dir, time.Time{}, time.Now().Add(-2*unclaimedFor)))
 	}

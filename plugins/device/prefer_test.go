@@ -43,7 +43,7 @@ func TestANICGoesNearItsContainersGPU(t *testing.T) {
 func TestANICThatComesFirstGoesNearAFreeGPU(t *testing.T) {
 	n, taken := newNode(t), []string{"a@0", "a@1", "a@2", "a@3"}
 	n.addPod("p", corev1.PodRunning)
-	n.admit("p", gpus, taken...)
+	n.admit("p", taken...)
 	check.Equal(t, n.prefer(nics, 1, nil), []string{"nic-0"})
 	n.allocate(nics, "nic-0")
 	check.Equal(t, n.prefer(gpus, 1, nil), []string{"b@0"})

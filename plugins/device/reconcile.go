@@ -69,6 +69,9 @@ func (m *manager) releaseIfGone(ctx context.Context, h keeper.Holding) error {
 		return err
 	}
 	defer unlock()
+	if err := vacate(ctx, h); err != nil {
+		return err
+	}
 	// The directories go first, so that no container of the pod starts any more.
 	return errors.Join(m.dirs.withdraw(h.Key), m.Keeper.Release(ctx, h.Key))
 }

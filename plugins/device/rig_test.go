@@ -110,10 +110,10 @@ func (n *node) record(uid, resource string, reply *deviceplugin.ContainerAllocat
 	check.OK(n.t, os.WriteFile(filepath.Join(n.Kubelet.Dir, "device-plugins/kubelet_internal_checkpoint"), data, 0o600))
 }
 
-// admit gives units to one container of a pod, and returns its first directory.
-func (n *node) admit(uid, resource string, units ...string) (dir string) {
-	reply := n.allocate(resource, units...)
-	n.record(uid, resource, reply, units...)
+// admit gives units of GPUs to one container of a pod, and returns its first directory.
+func (n *node) admit(uid string, units ...string) (dir string) {
+	reply := n.allocate(gpus, units...)
+	n.record(uid, gpus, reply, units...)
 	return reply.GetMounts()[0].GetHostPath()
 }
 

@@ -10,16 +10,23 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"time"
 
 	"fabricbios.io/fabricbios/internal/cgroup"
+	"fabricbios.io/fabricbios/internal/keylock"
 	"fabricbios.io/fabricbios/pkg/lease"
 	"fabricbios.io/fabricbios/pkg/wire"
 )
+
+// Both are under the lease table's limit, so that the cause of a fence is ours to give.
+const cutOffTime, fenceTime = 25 * time.Second, 2 * time.Second
 
 // A Transport serves the resources cxl/REGION.INDEX.
 type Transport struct {
 	sliceSize uint64
 	creating  sync.Mutex
+	// pods are locked by cgroup.
+	pods keylock.Locks
 }
 
 type intent struct {
@@ -127,14 +134,18 @@ func held(l lease.Lease) (daxDevice, cgroup.Access, error) {
 	return d, in.access(number), err
 }
 
-// Teardown leaves the pod running, and its next load or store gets SIGBUS. The
-// device's number is denied to it first, because the next device will have that number.
-func (*Transport) Teardown(_ context.Context, l lease.Lease) error {
+// Teardown leaves the pod running, and its next load or store gets SIGBUS, unless it
+// may have pinned the slice. The device's number is denied to it first, because the
+// next device will have that number.
+func (t *Transport) Teardown(ctx context.Context, l lease.Lease) error {
 	d, access, err := held(l)
 	if err != nil || len(access.Devices) == 0 {
 		return err
 	}
 	if err := access.Deny(); err != nil || d == "" {
+		return err
+	}
+	if err := t.unmap(ctx, d, access); err != nil {
 		return err
 	}
 	if err := d.remove(); err != nil {
@@ -146,8 +157,21 @@ func (*Transport) Teardown(_ context.Context, l lease.Lease) error {
 	return nil
 }
 
-// Fence kills the lease's containers, which ends whatever pins they have on its pages.
+func (t *Transport) unmap(ctx context.Context, d daxDevice, access cgroup.Access) error {
+	ctx, cancel := context.WithTimeout(ctx, cutOffTime)
+	defer cancel()
+	unlock, err := t.pods.Lock(ctx, access.Pod.Cgroup)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	return access.Unpinned(ctx, d.unbind)
+}
+
+// Fence kills the lease's containers, whose mappings and pins end with them.
 func (*Transport) Fence(ctx context.Context, l lease.Lease) lease.Isolation {
+	ctx, cancel := context.WithTimeout(ctx, fenceTime)
+	defer cancel()
 	_, access, err := held(l)
 	return lease.Isolation{CutOff: err == nil && (l.EarlierBoot || access.CutOff(ctx) == nil)}
 }
@@ -156,8 +180,10 @@ func (*Transport) Fence(ctx context.Context, l lease.Lease) lease.Isolation {
 func (*Transport) Recover(_ context.Context, leases []lease.Lease) map[wire.LeaseID]error {
 	lost := map[wire.LeaseID]error{}
 	for _, l := range leases {
-		if d, _, err := held(l); d == "" {
+		if d, access, err := held(l); d == "" {
 			lost[l.ID] = errors.Join(errors.New("its DAX device is gone"), err)
+		} else {
+			lost[l.ID] = access.Thaw() // A teardown may have begun before its lease's end was stored.
 		}
 	}
 	return lost

@@ -93,12 +93,17 @@ func (d daxDevice) zero(ctx context.Context, length uint64) (err error) {
 	return nil
 }
 
-// remove unbinds the device, which unmaps it from every process and then waits for
-// any pages that are pinned, as for RDMA. Its range goes back to the region.
-func (d daxDevice) remove() error {
-	if err := host.WriteAttr(d.name(), daxDriver, "unbind"); err != nil && !host.IsGone(err) {
+// unbind unmaps the device from every process. Linux does not wait for a page that is
+// pinned: DMA to it goes on, and its release later can crash the kernel.
+func (d daxDevice) unbind() error {
+	if err := host.WriteAttr(d.name(), daxDriver, "unbind"); !host.IsGone(err) {
 		return err
 	}
+	return nil
+}
+
+// remove gives the range of an unbound device back to the region.
+func (d daxDevice) remove() error {
 	if err := host.WriteAttr("0", string(d), "size"); err != nil {
 		return err
 	}
