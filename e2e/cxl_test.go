@@ -12,6 +12,8 @@ import (
 	"fabricbios.io/fabricbios/pkg/wire"
 )
 
+const countTraces = "dmesg | grep -c 'Call Trace' || true"
+
 // makeCXLRegion prepares n1's 256 MiB as the manual says. A slice has 32 MiB.
 func makeCXLRegion(t *testing.T) {
 	t.Helper()
@@ -25,6 +27,7 @@ func makeCXLRegion(t *testing.T) {
 func TestCXL(t *testing.T) {
 	s := newScene(t)
 	makeCXLRegion(t)
+	traces := on(t, "n1", countTraces)
 	user := spec(container("cxl", units{"cxl": 1}, "cxl-example; exec busybox sleep inf"))
 	first := s.run(t, "first", user).began(t, "found zeros in 32 MiB")
 	second := s.run(t, "second", user).began(t, "found zeros in 32 MiB")
@@ -63,8 +66,57 @@ func TestCXL(t *testing.T) {
 		check.Equal(t, next.bindings(t, agentapi.CXLDirsVariable)[0].CXL.Start, slice.Start)
 	})
 
+	step(t, "a container that has pinned its slice is ended before the slice is", func(t *testing.T) {
+		pinner := s.run(t, "pinner", spec(container("cxl", units{"cxl": 1, "rdma-nic": 1}, "pin /dev/dax* && exec busybox sleep inf"))).working(t)
+		revoke(t, leasesOf(t, pinner)...)
+		on(t, "n1", "! pidof pin")
+		pinner.awaitKilled(t, "cxl")
+		check.Equal(t, on(t, "n1", countTraces), traces)
+	})
+
 	step(t, "a slice outlasts a restart of its container", func(t *testing.T) {
 		second.crash(t, "cxl")
 		check.Equal(t, leasesOf(t, second.began(t, "found data")), leases[1:])
+	})
+}
+
+func TestStuckCXLHolder(t *testing.T) {
+	if testing.Short() {
+		t.Skip("slow")
+	}
+	s := newScene(t)
+	makeCXLRegion(t)
+	thaw := freezeFilesystem(t)
+	stuck := spec(container("cxl", units{"cxl": 1}, "busybox touch "+frozen+"/file & exec cxl-example"))
+
+	// Its slice is revoked before it is stuck, so the provider has nothing left to hold.
+	late := spec(container("cxl", units{"cxl": 1}, "cxl-example & until [ -e /tmp/go ]; do busybox sleep 1; done; busybox touch "+frozen+"/file"))
+	holder, survivor := s.run(t, "holder", stuck).working(t), s.run(t, "survivor", late).working(t)
+	leases := leasesOf(t, holder, survivor)
+
+	step(t, "a holder that can be neither frozen nor killed fences its slice", func(t *testing.T) {
+		_, err := fabricctl("lease", "revoke", leases[0].ID.String())
+		check.Says(t, err, "fenced")
+		if why := awaitOffer(t, leases[0].Resource, "FENCED").Reason; !strings.Contains(why, "may be pinned") {
+			t.Errorf("the reason for the fence is %q", why)
+		}
+		awaitAllocatable(t, "cxl", 7)
+		check.Says(t, remediate(leases[0].Resource), "stays fenced", "does not end")
+	})
+
+	var heir pod
+	step(t, "a slice waits for the containers that outlive its lease", func(t *testing.T) {
+		revoke(t, leases[1])
+		survivor.exec(t, "echo >/tmp/go; until busybox pidof touch; do busybox sleep 1; done")
+		survivor.delete(t, "--force", "--grace-period=0")
+		heir = s.run(t, "heir", spec(container("cxl", units{"cxl": 7}, "exec cxl-example")))
+		heir.awaitEvent(t, "Failed", "have not ended")
+	})
+
+	step(t, "remediation frees the slice", func(t *testing.T) {
+		thaw()
+		check.OK(t, remediate(leases[0].Resource))
+		awaitAllocatable(t, "cxl", 8)
+		heir.began(t, "found zeros")
 	})
 }

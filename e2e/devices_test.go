@@ -104,6 +104,26 @@ func TestDeviceLifecycle(t *testing.T) {
 	})
 }
 
+func TestDevicesExpire(t *testing.T) {
+	if testing.Short() {
+		t.Skip("slow")
+	}
+	s := newScene(t)
+	loadGPUDriver(t)
+	makeCXLRegion(t)
+	computer := s.run(t, "computer", spec(cuda(1))).working(t)
+	mapper := s.run(t, "mapper", spec(container("cxl", units{"cxl": 1}, "exec cxl-example"))).working(t)
+	leases := leasesOf(t, computer, mapper)
+	freezeAgent(t)
+
+	awaitNoLeases(t)
+	for _, story := range storiesOf(t, leases...) {
+		story.want(t, audit.Bind, audit.Expire, audit.Teardown)
+	}
+	on(t, "n1", "! pidof tenant")
+	mapper.cutOff(t)
+}
+
 func TestReboot(t *testing.T) {
 	if testing.Short() {
 		t.Skip("slow")

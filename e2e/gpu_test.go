@@ -99,14 +99,10 @@ func TestGPU(t *testing.T) {
 	})
 }
 
-// A write to a frozen filesystem cannot be killed, like a call into a hung driver.
 func TestStuckGPUHolder(t *testing.T) {
-	const frozen = programs + "/frozen"
 	s := newScene(t)
 	loadGPUDriver(t)
-	on(t, "n1", "truncate -s 16M /tmp/frozen.img; mkfs.ext4 -qF /tmp/frozen.img; modprobe loop; mount --mkdir -o loop /tmp/frozen.img "+frozen+"; fsfreeze -f "+frozen)
-	thaw := "if mountpoint -q " + frozen + "; then fsfreeze -u " + frozen + "; umount -l " + frozen + "; fi"
-	t.Cleanup(func() { on(t, "n1", thaw) })
+	thaw := freezeFilesystem(t)
 	holder := s.run(t, "holder", spec(container("cuda", units{"gpu": 2}, "busybox touch "+frozen+"/file 3</dev/nvidia0 & exec tenant"))).working(t)
 	heir := s.run(t, "heir", spec(cuda(gpuShares)))
 
@@ -121,7 +117,7 @@ func TestStuckGPUHolder(t *testing.T) {
 	})
 
 	step(t, "a restart clears no fence", func(t *testing.T) {
-		on(t, "n1", thaw)
+		thaw()
 		restart(t, "n1", "fabricbiosd")
 		awaitOffer(t, gpu0, "FENCED")
 		restart(t, "n1", "fabricbios-agent")

@@ -26,8 +26,10 @@ import (
 // programs is where n1 and its tenants have the C examples, the CUDA tenant and busybox.
 const programs = "/opt/tests"
 
+const frozen = programs + "/frozen"
+
 var compile = sync.OnceValue(func() error {
-	cmd := exec.Command("nvidia/build.sh", filepath.Join(os.Getenv("FABRICBIOS_LAB_DIR"), "run/share/programs"))
+	cmd := exec.Command("programs/build.sh", filepath.Join(os.Getenv("FABRICBIOS_LAB_DIR"), "run/share/programs"))
 	if out, err := cmd.CombinedOutput(); err != nil {
 		return fmt.Errorf("%w: %s", err, out)
 	}
@@ -147,6 +149,16 @@ func awaitAllocatable(t *testing.T, name string, want int) {
 		}
 		return nil
 	})
+}
+
+// freezeFilesystem mounts one at frozen. A write to it cannot be killed, like a call into a hung driver.
+func freezeFilesystem(t *testing.T) (thaw func()) {
+	t.Helper()
+	check.OK(t, compile())
+	on(t, "n1", "truncate -s 16M /tmp/frozen.img; mkfs.ext4 -qF /tmp/frozen.img; modprobe loop; mount --mkdir -o loop /tmp/frozen.img "+frozen+"; fsfreeze -f "+frozen)
+	thaw = sync.OnceFunc(func() { on(t, "n1", "fsfreeze -u "+frozen+"; umount -l "+frozen) })
+	t.Cleanup(thaw)
+	return thaw
 }
 
 // An offer is an entry of fabricctl resource list.
