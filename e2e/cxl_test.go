@@ -88,15 +88,14 @@ func TestStuckCXLHolder(t *testing.T) {
 	makeCXLRegion(t)
 	thaw := freezeFilesystem(t)
 	stuck := spec(container("cxl", units{"cxl": 1}, "busybox touch "+frozen+"/file & exec cxl-example"))
-
-	// Its slice is revoked before it is stuck, so the provider has nothing left to hold.
+	// This one loses its slice before it gets stuck, so the provider has nothing left to hold.
 	late := spec(container("cxl", units{"cxl": 1}, "cxl-example & until [ -e /tmp/go ]; do busybox sleep 1; done; busybox touch "+frozen+"/file"))
 	holder, survivor := s.run(t, "holder", stuck).working(t), s.run(t, "survivor", late).working(t)
 	leases := leasesOf(t, holder, survivor)
 
 	step(t, "a holder that can be neither frozen nor killed fences its slice", func(t *testing.T) {
 		_, err := fabricctl("lease", "revoke", leases[0].ID.String())
-		check.Says(t, err, "fenced")
+		check.Says(t, err, "FENCED: access may NOT be cut off")
 		if why := awaitOffer(t, leases[0].Resource, "FENCED").Reason; !strings.Contains(why, "may be pinned") {
 			t.Errorf("the reason for the fence is %q", why)
 		}
