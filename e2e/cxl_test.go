@@ -106,7 +106,7 @@ func TestStuckCXLHolder(t *testing.T) {
 	var heir pod
 	step(t, "a slice waits for the containers that outlive its lease", func(t *testing.T) {
 		revoke(t, leases[1])
-		survivor.exec(t, "echo >/tmp/go; until busybox pidof touch; do busybox sleep 1; done")
+		survivor.exec(t, "echo >/tmp/go; until busybox grep -s '^State:.D' /proc/[0-9]*/status; do busybox sleep 1; done")
 		survivor.delete(t, "--force", "--grace-period=0")
 		heir = s.run(t, "heir", spec(container("cxl", units{"cxl": 7}, "exec cxl-example")))
 		heir.awaitEvent(t, "Failed", "have not ended")
