@@ -108,6 +108,7 @@ func TestStuckCXLHolder(t *testing.T) {
 		revoke(t, leases[1])
 		survivor.exec(t, "echo >/tmp/go; until busybox grep -s '^State:.D' /proc/[0-9]*/status; do busybox sleep 1; done")
 		survivor.delete(t, "--force", "--grace-period=0")
+		holder.delete(t, "--force", "--grace-period=0") // So that the heir fits, and needs every slice that is not fenced.
 		heir = s.run(t, "heir", spec(container("cxl", units{"cxl": 7}, "exec cxl-example")))
 		heir.awaitEvent(t, "Failed", "have not ended")
 	})
