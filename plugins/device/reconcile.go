@@ -64,14 +64,14 @@ func (m *manager) releaseIfGone(ctx context.Context, h keeper.Holding) error {
 	if gone, err := m.Pods.Gone(ctx, h.Pods[0]); !gone {
 		return err
 	}
+	if err := vacate(ctx, h); err != nil {
+		return err
+	}
 	unlock, err := m.locks.Lock(ctx, h.Pods[0].UID)
 	if err != nil {
 		return err
 	}
 	defer unlock()
-	if err := vacate(ctx, h); err != nil {
-		return err
-	}
 	// The directories go first, so that no container of the pod starts any more.
 	return errors.Join(m.dirs.withdraw(h.Key), m.Keeper.Release(ctx, h.Key))
 }

@@ -3,11 +3,15 @@ package device
 import (
 	"context"
 	"strings"
+	"time"
 
 	"fabricbios.io/fabricbios/internal/cgroup"
 	"fabricbios.io/fabricbios/pkg/keeper"
 	"fabricbios.io/fabricbios/pkg/wire"
 )
+
+// vacateTime is short because every container's start waits for it. A slower exit is looked at again.
+const vacateTime = 2 * time.Second
 
 // vacate ends the containers in which a pod that is gone had a slice of CXL memory.
 // They can outlive its lease, and may still refer to its pages in a way that cannot be
@@ -20,6 +24,8 @@ func vacate(ctx context.Context, h keeper.Holding) error {
 	if err := wire.Unmarshal(h.Note, &access.Pod); err != nil {
 		return err
 	}
+	ctx, cancel := context.WithTimeout(ctx, vacateTime)
+	defer cancel()
 	return access.Evict(ctx)
 }
 
