@@ -4,7 +4,9 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
@@ -22,6 +24,7 @@ import (
 
 type options struct {
 	listen, namespace, kubeconfig, classes, stateDir, csiSocket string
+	failoverDelay                                               time.Duration
 }
 
 func main() {
@@ -33,7 +36,8 @@ func main() {
 	flags.StringVar(&o.kubeconfig, "kubeconfig", "", "kubeconfig `file` (default: the pod's service account)")
 	flags.StringVar(&o.classes, "classes", "", "YAML `file` of device classes")
 	flags.StringVar(&o.stateDir, "state-dir", string(statedir.Default), "`directory` in which to leave fabricctl its identity")
-	flags.StringVar(&o.csiSocket, "csi-socket", "/csi/csi.sock", "`path` of the socket for csi-provisioner")
+	flags.StringVar(&o.csiSocket, "csi-socket", "/csi/csi.sock", "`path` of the socket for the CSI sidecars")
+	flags.DurationVar(&o.failoverDelay, "failover-delay", 6*time.Second, "how long a silent node stays NotReady before its pods fail over")
 	cli.Main(root)
 }
 
@@ -58,9 +62,12 @@ func (o *options) run(ctx context.Context, log *slog.Logger) error {
 
 func (o *options) config(ctx context.Context, log *slog.Logger) (controller.Config, error) {
 	cfg := controller.Config{
-		Namespace: o.namespace, Address: o.listen, Driver: csi.DriverName, Log: log,
+		Namespace: o.namespace, Address: o.listen, Driver: csi.DriverName, Log: log, FailoverDelay: o.failoverDelay,
 		Classes: map[string]wire.Terms{}, Placements: map[string]controller.Placement{},
 		Accounts: map[string]identity.Role{"fabricbios-provider": identity.Provider, "fabricbios-agent": identity.Agent},
+	}
+	if o.failoverDelay < time.Second || o.failoverDelay > time.Hour {
+		return cfg, fmt.Errorf("--failover-delay is %v; want 1s to 1h", o.failoverDelay)
 	}
 	classes, err := config.LoadClasses(o.classes)
 	if err = errors.Join(err, cli.CheckAddress("listen", o.listen), wire.ValidateLabel("--namespace", o.namespace)); err != nil {

@@ -25,7 +25,7 @@ const helperCommand, selfTestCommand = "nvmet-helper", "gpu-self-test"
 
 type options struct {
 	cli.Member
-	listen, nodeIP, config, hostRoot, gpuShareMode string
+	listen, nodeIP, config, hostRoot, gpuShareMode, lvm string
 }
 
 // The main thread must stay in the host's network namespace, whichever others enter a pod's.
@@ -40,6 +40,7 @@ func main() {
 	root.Flags().StringVar(&o.config, "config", "", "YAML `file` of pools and limits")
 	root.Flags().StringVar(&o.gpuShareMode, "gpu-share-mode", "exclusive", "`mode` of GPU leases: exclusive, or fractional for several on one GPU")
 	root.Flags().StringVar(&o.hostRoot, "host-root", "/", "`directory` at which the host's root is found, for its GPU drivers")
+	root.Flags().StringVar(&o.lvm, "lvm", "lvm", "`command` that runs LVM, for thin pools")
 	root.AddCommand(&cobra.Command{Use: selfTestCommand, Hidden: true, RunE: func(_ *cobra.Command, args []string) error { return gpu.SelfTest(args) }})
 	root.AddCommand(&cobra.Command{Use: helperCommand, Hidden: true, RunE: func(cmd *cobra.Command, _ []string) error {
 		return nvmeof.RunHelper(cmd.InOrStdin(), cmd.OutOrStdout())
@@ -109,7 +110,7 @@ func (o *options) serveInCluster(ctx context.Context, p *provider.Provider, me i
 	if err != nil {
 		return err
 	}
-	go cfg.Self.Renew(ctx, membership.Enrol, log)
+	go cfg.Self.Renew(ctx, membership.Renewer(cfg.Self), log)
 	return server.Serve(ctx)
 }
 

@@ -1,6 +1,8 @@
 package main
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net/netip"
@@ -32,14 +34,12 @@ func (o *options) providerConfig(name string, ip netip.Addr, log *slog.Logger) (
 	if err != nil {
 		return provider.Config{}, err
 	}
-	storage, err := o.openStorage(file)
+	storage, err := o.openStorage(file, name)
 	if err != nil {
 		return provider.Config{}, err
 	}
-	nvmeIP := ip
-	if file.NVMe.Address != "" {
-		nvmeIP = netip.MustParseAddr(file.NVMe.Address)
-	}
+	nvmeIP, _ := netip.ParseAddr(file.NVMe.Address) // Each is valid or empty.
+	rdmaIP, _ := netip.ParseAddr(file.NVMe.RDMAAddress)
 	ports := rdma.Ports{Sysfs: "/sys", Prefer: ip}
 	transports := map[wire.Kind]lease.Transport{
 		wire.KindGPU:       gpus,
@@ -50,12 +50,12 @@ func (o *options) providerConfig(name string, ip netip.Addr, log *slog.Logger) (
 		wire.KindMacvlan:   macvlan.Transport{},
 		wire.KindRDMA:      rdma.New(rdma.Config{Ports: ports, Memory: uint64(file.RDMA.Memory)}),
 		wire.KindVolume: nvmeof.NewTarget(nvmeof.TargetConfig{
-			Provider: name, Storage: storage, Listen: netip.AddrPortFrom(nvmeIP, uint16(file.NVMe.Port)),
+			Provider: name, Storage: storage, Listen: netip.AddrPortFrom(cmp.Or(nvmeIP, ip), uint16(file.NVMe.Port)), RDMAAddress: rdmaIP,
 			Helper: []string{"/proc/self/exe", helperCommand},
 		}),
 	}
 	clock, err := host.NewClock()
-	return provider.Config{Name: name, StateDir: o.StateDir, Transports: transports, Volumes: storage, Clock: clock, Log: log}, err
+	return provider.Config{Name: name, StateDir: o.StateDir, Transports: transports, Volumes: storage, Zone: strings.TrimSpace(file.Zone), Clock: clock, Log: log}, err
 }
 
 func (o *options) gpus(file config.Provider) (*gpu.Transport, error) {
@@ -78,16 +78,31 @@ func (o *options) gpus(file config.Provider) (*gpu.Transport, error) {
 
 // openStorage creates only the default pool's directory. A configured one that is
 // missing may be a disk that is not mounted.
-func (o *options) openStorage(file config.Provider) (*nvmeof.Storage, error) {
-	dirs := map[string]string{}
-	for _, pool := range file.Pools {
-		dirs[pool.Name] = pool.Directory
+func (o *options) openStorage(file config.Provider, name string) (*nvmeof.Storage, error) {
+	pools, err := file.PoolsOf(name)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", o.config, err)
 	}
 	if file.Pools == nil {
-		dirs["default"] = filepath.Join(o.StateDir, "pools", "default")
-		if err := os.MkdirAll(dirs["default"], 0o700); err != nil {
+		pools = []config.Pool{{Name: "default", Directory: filepath.Join(o.StateDir, "pools", "default")}}
+		if err := os.MkdirAll(pools[0].Directory, 0o700); err != nil {
 			return nil, err
 		}
 	}
-	return nvmeof.OpenStorage(dirs, uint64(file.PoolReserve))
+	lvm, dirs := strings.Fields(o.lvm), map[string]string{}
+	if len(lvm) == 0 {
+		return nil, errors.New("--lvm is empty; want a command, such as lvm")
+	}
+	for _, pool := range pools {
+		if pool.Directory != "" {
+			dirs[pool.Name] = pool.Directory
+		}
+	}
+	storage, err := nvmeof.OpenStorage(dirs, uint64(file.PoolReserve))
+	for _, pool := range pools {
+		if err == nil && pool.LVMThin != "" {
+			err = storage.AddThinPool(pool.Name, pool.LVMThin, lvm)
+		}
+	}
+	return storage, err
 }

@@ -31,7 +31,7 @@ func (m *Member) AddFlags(cmd *cobra.Command, stateDir, dev string) {
 	flags.StringVar(&m.node, "node-name", "", "`name` of this node (default: the host name)")
 	flags.StringVar(&m.controller, "controller", "", "`HOST:PORT` of fabricbios-controller")
 	flags.StringVar(&m.caFile, "ca-file", "/etc/fabricbios/ca/ca.crt", "`file` with the fabric's CA certificates")
-	flags.StringVar(&m.tokenFile, "token-file", "/etc/fabricbios/token/token", "`file` with the service-account token to enrol with")
+	flags.StringVar(&m.tokenFile, "token-file", "/etc/fabricbios/token/token", "`file` with the service-account token, or the token of fabricctl provider invite, to enrol with")
 }
 
 // Check validates the flags, makes the state directory's path absolute, and returns

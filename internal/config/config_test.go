@@ -63,11 +63,27 @@ func TestABadProviderFileNamesTheKeyAndWhatIsAllowed(t *testing.T) {
 		strings.Repeat("#", 1<<20+1):            {"limit"},
 
 		"pools: [{name: a, directory: /a}, {name: b, directory: /a/}]": {"pools[1]", "pools[0]"},
+		"pools: [{name: a, lvmThin: v/t}, {name: b, lvmThin: v/t}]":    {"pools[1]", "pools[0]"},
+		"pools: [{name: a, directory: /a, lvmThin: v/t}]":              {"pools[0]", "both"},
+		`pools: [{name: a, lvmThin: v/t, providers: ["["]}]`:           {"pools[0].providers[0]", "pattern"},
+		"nvme: {rdmaAddress: host}":                                    {"nvme.rdmaAddress", "IP address"},
 	} {
 		path := file(t, text)
 		_, err := config.LoadProvider(path)
 		check.Says(t, err, append(want, path)...)
 	}
+}
+
+func TestAPoolMayDifferByProvider(t *testing.T) {
+	p, err := config.LoadProvider(file(t, "pools: [{name: a, directory: /a, providers: [N1, big-*]}, {name: a, lvmThin: v/t, providers: ['*2']}]"))
+	check.OK(t, err)
+	for provider, want := range map[string][]config.Pool{"n1": p.Pools[:1], "n2": p.Pools[1:], "n3": nil} {
+		got, err := p.PoolsOf(provider)
+		check.OK(t, err)
+		check.Equal(t, got, want)
+	}
+	_, err = p.PoolsOf("big-2")
+	check.Says(t, err, "pools[1]", "big-2")
 }
 
 func TestClasses(t *testing.T) {

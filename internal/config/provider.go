@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"fabricbios.io/fabricbios/internal/glob"
 	"fabricbios.io/fabricbios/pkg/wire"
@@ -24,9 +25,11 @@ type Provider struct {
 	// Pools is nil if the file has no such key, which asks for the default pool.
 	Pools       []Pool `json:"pools"`
 	PoolReserve Size   `json:"poolReserve"`
+	Zone        string `json:"zone"`
 	NVMe        struct {
-		Address string `json:"address"`
-		Port    int    `json:"port"`
+		Address     string `json:"address"`
+		Port        int    `json:"port"`
+		RDMAAddress string `json:"rdmaAddress"`
 	} `json:"nvme"`
 	RDMA struct {
 		Memory Size `json:"memory"`
@@ -46,10 +49,43 @@ type Provider struct {
 	} `json:"cxl"`
 }
 
-// A Pool is a directory of volumes.
+// A Pool is a directory of volumes, or an LVM thin pool.
 type Pool struct {
 	Name      string `json:"name"`
 	Directory string `json:"directory"`
+	LVMThin   string `json:"lvmThin"`
+	// Providers has patterns for the providers that have the pool. Empty means all.
+	Providers []string `json:"providers"`
+}
+
+// PoolsOf returns the pools that a provider has.
+func (p Provider) PoolsOf(provider string) ([]Pool, error) {
+	var pools []Pool
+	for i, pool := range p.Pools {
+		if len(pool.Providers) > 0 && !glob.Any(pool.Providers, provider) {
+			continue
+		}
+		if j := slices.IndexFunc(pools, pool.clashes); j >= 0 {
+			return nil, fmt.Errorf("pools[%d] has the name or the storage of the pool %q, and both are on %s", i, pools[j].Name, provider)
+		}
+		pools = append(pools, pool)
+	}
+	return pools, nil
+}
+
+// One volume under two names could be leased twice.
+func (p Pool) clashes(other Pool) bool {
+	return p.Name == other.Name || filepath.Clean(p.Directory) == filepath.Clean(other.Directory) && strings.TrimSpace(p.LVMThin) == strings.TrimSpace(other.LVMThin)
+}
+
+func (p Pool) validate(key string) error {
+	switch {
+	case p.Directory != "" && p.LVMThin != "":
+		return fmt.Errorf("%s has both directory and lvmThin; want one", key)
+	case p.LVMThin == "" && !filepath.IsAbs(p.Directory):
+		return fmt.Errorf("%s.directory is %q; want an absolute path, or lvmThin instead", key, p.Directory)
+	}
+	return cmp.Or(wire.ValidateLabel(key+".name", p.Name), glob.Validate(key+".providers", p.Providers))
 }
 
 // LoadProvider reads a provider's file, or with no path returns the defaults.
@@ -63,22 +99,18 @@ func LoadProvider(path string) (Provider, error) {
 
 func (p *Provider) validate() error {
 	for i, pool := range p.Pools {
-		if err := wire.ValidateLabel(fmt.Sprintf("pools[%d].name", i), pool.Name); err != nil {
+		if err := pool.validate(fmt.Sprintf("pools[%d]", i)); err != nil {
 			return err
 		}
-		if !filepath.IsAbs(pool.Directory) {
-			return fmt.Errorf("pools[%d].directory is %q; want an absolute path", i, pool.Directory)
-		}
-		// One file under two names could be leased twice.
-		clashes := func(other Pool) bool {
-			return other.Name == pool.Name || filepath.Clean(other.Directory) == filepath.Clean(pool.Directory)
-		}
+		clashes := func(other Pool) bool { return pool.clashes(other) && slices.Equal(pool.Providers, other.Providers) }
 		if j := slices.IndexFunc(p.Pools[:i], clashes); j >= 0 {
-			return fmt.Errorf("pools[%d] has the name or directory of pools[%d]; each pool needs its own", i, j)
+			return fmt.Errorf("pools[%d] has the name or the storage of pools[%d]; each pool needs its own", i, j)
 		}
 	}
-	if address, err := netip.ParseAddr(p.NVMe.Address); p.NVMe.Address != "" && (err != nil || address.IsUnspecified() || address.Zone() != "") {
-		return fmt.Errorf("nvme.address is %q; want an IP address of this machine", p.NVMe.Address)
+	for key, text := range map[string]string{"nvme.address": p.NVMe.Address, "nvme.rdmaAddress": p.NVMe.RDMAAddress} {
+		if address, err := netip.ParseAddr(text); text != "" && (err != nil || address.IsUnspecified() || address.Zone() != "") {
+			return fmt.Errorf("%s is %q; want an IP address of this machine", key, text)
+		}
 	}
 	if p.NVMe.Port < 1 || p.NVMe.Port > 65535 {
 		return fmt.Errorf("nvme.port is %d; want 1 to 65535", p.NVMe.Port)

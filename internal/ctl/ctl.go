@@ -29,6 +29,7 @@ type options struct {
 type fabric struct {
 	self      *identity.Self
 	client    *control.Client
+	server    control.Peer
 	providers []wire.Provider
 	out       io.Writer
 	json      bool
@@ -43,7 +44,7 @@ func Command() *cobra.Command {
 	flags.StringVarP(&o.output, "output", "o", "table", "table or json")
 	flags.StringVar(&o.provider, "provider", "", "ask only the provider of this `name`")
 	flags.DurationVar(&o.timeout, "timeout", 90*time.Second, "how long to wait for the providers")
-	root.AddCommand(o.leaseCommand(), o.resourceCommand(), o.auditCommand())
+	root.AddCommand(o.leaseCommand(), o.resourceCommand(), o.providerCommand(), o.auditCommand())
 	return root
 }
 
@@ -99,7 +100,7 @@ func (o *options) connect(ctx context.Context, out io.Writer) (*fabric, error) {
 	if err != nil {
 		return nil, err
 	}
-	f := &fabric{self: self, client: control.NewClient(self), out: out, json: format == "json"}
+	f := &fabric{self: self, client: control.NewClient(self), server: server, out: out, json: format == "json"}
 	known, err := control.Call(ctx, f.client, server, wire.ProviderQuery, wire.Empty{})
 	var names []string
 	for _, p := range known.Providers {

@@ -43,6 +43,8 @@ type Config struct {
 	Warmup time.Duration
 	// SweepInterval is how often unused volume leases are looked for. The default is a minute.
 	SweepInterval time.Duration
+	// FailoverDelay is how long a node that went silent must stay NotReady to lose its volumes. The default is 6 s.
+	FailoverDelay time.Duration
 }
 
 // A Controller serves the fabric's side of a cluster.
@@ -54,9 +56,11 @@ type Controller struct {
 	directory *directory
 	losses    *losses
 	volumes   cache.SharedIndexInformer
+	nodes     cache.SharedIndexInformer
 }
 
-const byHandle = "handle"
+// The indexes of the PersistentVolumes, which cover only the driver's.
+const byHandle, byClaim = "handle", "claim"
 
 // New opens the controller's socket.
 func New(ctx context.Context, cfg Config) (*Controller, error) {
@@ -71,13 +75,21 @@ func New(ctx context.Context, cfg Config) (*Controller, error) {
 	c := &Controller{cfg: cfg, self: self, client: control.NewClient(self), server: server}
 	c.directory = newDirectory(c.client, cfg.Warmup, cfg.Log)
 	c.losses = newLosses(cfg.Kube, c.directory, cfg.Log)
-	c.volumes = coreinformers.NewPersistentVolumeInformer(cfg.Kube, 0, cache.Indexers{byHandle: func(object any) ([]string, error) {
-		if pv, _ := object.(*corev1.PersistentVolume); pv.Spec.CSI != nil && pv.Spec.CSI.Driver == cfg.Driver {
-			return []string{pv.Spec.CSI.VolumeHandle}, nil
+	c.volumes = coreinformers.NewPersistentVolumeInformer(cfg.Kube, 0, cache.Indexers{
+		byHandle: c.index(func(pv *corev1.PersistentVolume) string { return pv.Spec.CSI.VolumeHandle }),
+		byClaim:  c.index(boundClaim),
+	})
+	c.nodes = coreinformers.NewNodeInformer(cfg.Kube, 0, nil)
+	return c, nil
+}
+
+func (c *Controller) index(key func(*corev1.PersistentVolume) string) cache.IndexFunc {
+	return func(object any) ([]string, error) {
+		if pv, _ := object.(*corev1.PersistentVolume); pv.Spec.CSI != nil && pv.Spec.CSI.Driver == c.cfg.Driver {
+			return []string{key(pv)}, nil
 		}
 		return nil, nil
-	}})
-	return c, nil
+	}
 }
 
 // Peer returns how to reach the controller from its own machine.
@@ -97,11 +109,13 @@ func (c *Controller) Run(ctx context.Context) error {
 	issuer.Issuer{CA: c.cfg.CA, Self: c.self, Policy: policy{c}, Log: c.cfg.Log}.Register(mux)
 	control.Handle(mux, wire.Announce, c.announce, identity.Provider)
 	control.Handle(mux, wire.ProviderQuery, c.providers, identity.Operator)
+	control.Handle(mux, wire.ProviderInvite, c.invite, identity.Operator)
+	control.Handle(mux, wire.Reenrol, c.reenrol, identity.Provider)
 
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return c.server.Serve(ctx, mux) })
 	for _, loop := range []func(context.Context){
-		c.volumes.RunWithContext, c.losses.run, c.sweep,
+		c.volumes.RunWithContext, c.nodes.RunWithContext, c.losses.run, c.sweep, c.watchNodes,
 		func(ctx context.Context) { c.directory.run(ctx, c.losses.add) },
 		func(ctx context.Context) { c.self.Renew(ctx, c.cfg.CA.Enroller(identity.TheController()), c.cfg.Log) },
 	} {

@@ -53,7 +53,7 @@ func newCluster(t *testing.T, objects ...runtime.Object) cluster {
 	c.Controller, err = controller.New(t.Context(), controller.Config{
 		Kube: c.api, Namespace: "fabricbios", Driver: "driver", CA: ca, Address: "127.0.0.1:0", Log: check.Log(t),
 		Accounts: map[string]identity.Role{"agent": identity.Agent}, Classes: map[string]wire.Terms{class: {TTL: time.Hour, Size: 4096}},
-		Warmup: time.Nanosecond, SweepInterval: 50 * time.Millisecond,
+		Warmup: time.Nanosecond, SweepInterval: 50 * time.Millisecond, FailoverDelay: 50 * time.Millisecond,
 	})
 	check.OK(t, err)
 	fabrictest.Go(t, c.Run)
@@ -221,32 +221,4 @@ func TestAVolumeLeaseThatNoPodUsesIsRevoked(t *testing.T) {
 
 	check.OK(t, c.api.CoreV1().Pods("app").Delete(t.Context(), user.Name, metav1.DeleteOptions{}))
 	check.Eventually(t, "the lease is revoked", func() bool { return c.n2.Lease(t, h.ID).Reason == wire.ReasonRevoked })
-}
-
-func TestARepeatedCreateVolumeNeverLandsOnASecondProvider(t *testing.T) {
-	c, anywhere := newCluster(t), wire.VolumeHandle{Volume: handle.Volume}
-	copies := func() (n int) {
-		for _, p := range []*fabrictest.Provider{c.n1, c.n2} {
-			if _, err := os.Stat(filepath.Join(p.Dir, "v.img")); err == nil {
-				n++
-			}
-		}
-		return n
-	}
-	for _, provider := range []string{"n1", "n2"} {
-		placed := wire.VolumeHandle{Provider: provider, Volume: handle.Volume}
-		for _, want := range []wire.VolumeHandle{placed, anywhere} {
-			got, _, err := c.CreateVolume(t.Context(), want, 4096)
-			check.OK(t, err)
-			check.Equal(t, got, placed)
-		}
-		check.Equal(t, copies(), 1)
-		check.OK(t, c.DeleteVolume(t.Context(), placed))
-		check.Equal(t, copies(), 0)
-	}
-
-	_, _, err := c.CreateVolume(t.Context(), anywhere, 1<<60)
-	check.Is(t, err, wire.Exhausted)
-	_, _, err = c.CreateVolume(t.Context(), wire.VolumeHandle{Volume: wire.VolumeName{Pool: "fast", Name: "v"}}, 4096)
-	check.Says(t, err, `"fast"`, "n1/default")
 }

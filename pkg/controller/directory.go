@@ -123,6 +123,15 @@ func (d *directory) provider(ctx context.Context, name string) (wire.Provider, e
 	return p, nil
 }
 
+// call makes a request of the provider with a name.
+func call[Request, Reply any](ctx context.Context, d *directory, name string, op wire.Operation[Request, Reply], request Request) (reply Reply, _ error) {
+	provider, err := d.provider(ctx, name)
+	if err != nil {
+		return reply, err
+	}
+	return control.Call(ctx, d.client, control.ProviderPeer(provider), op, request)
+}
+
 func (d *directory) lookUp(name string) (wire.Provider, bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()

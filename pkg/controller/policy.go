@@ -30,6 +30,9 @@ func (p policy) Admit(ctx context.Context, credential string) (identity.Principa
 	if credential == "" {
 		return identity.Principal{}, wire.Errorf(wire.Forbidden, "enrolment needs a service-account token")
 	}
+	if invitation, ok := strings.CutPrefix(credential, issuer.InvitationPrefix); ok {
+		return p.admitInvited(ctx, invitation)
+	}
 	review, err := p.cfg.Kube.AuthenticationV1().TokenReviews().Create(ctx, &authenticationv1.TokenReview{
 		Spec: authenticationv1.TokenReviewSpec{Token: credential, Audiences: []string{enrolAudience}},
 	}, metav1.CreateOptions{})

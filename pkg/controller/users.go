@@ -35,11 +35,30 @@ func (c *Controller) persistentVolume(handle wire.VolumeHandle) (*corev1.Persist
 	return pv, nil
 }
 
+// claimOf returns the name of the claim behind a pod's volume, or nothing.
+func claimOf(pod *corev1.Pod, v corev1.Volume) string {
+	switch {
+	case v.PersistentVolumeClaim != nil:
+		return v.PersistentVolumeClaim.ClaimName
+	case v.Ephemeral != nil:
+		return pod.Name + "-" + v.Name
+	}
+	return ""
+}
+
+// boundClaim returns NAMESPACE/NAME, or nothing.
+func boundClaim(pv *corev1.PersistentVolume) string {
+	if claim := pv.Spec.ClaimRef; claim != nil && pv.Status.Phase == corev1.VolumeBound {
+		return claim.Namespace + "/" + claim.Name
+	}
+	return ""
+}
+
 // usersOf asks the API server for a node's unfinished pods that use a volume.
 func (c *Controller) usersOf(ctx context.Context, pv *corev1.PersistentVolume, node string) ([]corev1.Pod, error) {
 	claim := pv.Spec.ClaimRef
 	// A released volume still names its old claim, and anyone may make a new one of that name.
-	if claim == nil || pv.Status.Phase == corev1.VolumeReleased || pv.Status.Phase == corev1.VolumeFailed {
+	if claim == nil || claim.Name == "" || pv.Status.Phase == corev1.VolumeReleased || pv.Status.Phase == corev1.VolumeFailed {
 		return nil, nil
 	}
 	pods, err := c.cfg.Kube.CoreV1().Pods(claim.Namespace).List(ctx, metav1.ListOptions{FieldSelector: kube.OnNode(node)})
@@ -48,8 +67,7 @@ func (c *Controller) usersOf(ctx context.Context, pv *corev1.PersistentVolume, n
 	}
 	return slices.DeleteFunc(pods.Items, func(pod corev1.Pod) bool {
 		return pod.Spec.NodeName != node || kube.Finished(&pod) || !slices.ContainsFunc(pod.Spec.Volumes, func(v corev1.Volume) bool {
-			return v.PersistentVolumeClaim != nil && v.PersistentVolumeClaim.ClaimName == claim.Name ||
-				v.Ephemeral != nil && pod.Name+"-"+v.Name == claim.Name
+			return claimOf(&pod, v) == claim.Name
 		})
 	}), nil
 }

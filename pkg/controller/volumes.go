@@ -4,54 +4,117 @@ import (
 	"context"
 	"errors"
 	"path"
-	"slices"
 
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"fabricbios.io/fabricbios/pkg/control"
 	"fabricbios.io/fabricbios/pkg/wire"
 )
 
-// A volume's provider is recorded in a ConfigMap before the volume is made, so that
-// a retry or another controller cannot make a second one elsewhere.
-const (
-	placementPrefix = "volume-"
-	placementKey    = "handle"
-)
+// The keys of a volume's or a snapshot's record.
+const handleKey, sourceKey = "handle", "source"
 
-// CreateVolume makes a volume, or returns the one of that name. With no provider in
-// the handle, it picks the one with the most room in the pool.
+// An Order describes a volume to make.
+type Order struct {
+	Name string
+	Site Site
+	// Size may be exceeded to hold the source, up to Limit if that is set.
+	Size, Limit uint64
+	// Source, if it is set, is a volume to copy, or with FromSnapshot a snapshot.
+	Source       *wire.VolumeHandle
+	FromSnapshot bool
+}
+
+func (o Order) source() string {
+	switch {
+	case o.Source == nil:
+		return ""
+	case o.FromSnapshot:
+		return snapshotRecord.of(o.Source.String())
+	}
+	return volumeRecord.of(o.Source.String())
+}
+
+// CreateVolume is Provision for an empty volume in any zone.
 func (c *Controller) CreateVolume(ctx context.Context, want wire.VolumeHandle, size uint64) (wire.VolumeHandle, wire.Volume, error) {
-	handle, err := c.place(ctx, want, size)
+	return c.Provision(ctx, Order{Name: want.Volume.Name, Site: Site{Pool: want.Volume.Pool, Provider: want.Provider}, Size: size})
+}
+
+// Provision makes a volume, or returns the one of that name. A copy goes beside its source.
+func (c *Controller) Provision(ctx context.Context, o Order) (handle wire.VolumeHandle, volume wire.Volume, _ error) {
+	record, err := c.recall(ctx, volumeRecord, o.Name)
+	if err == nil && record == nil {
+		record, err = c.place(ctx, o)
+	}
+	if err == nil {
+		handle, err = wire.ParseVolumeHandle(record.Data[handleKey])
+	}
+	switch {
+	case err != nil:
+		return handle, volume, err
+	case !o.Site.has(handle) || record.Data[sourceKey] != o.source():
+		return handle, volume, wire.Errorf(wire.Conflict, "volume %q exists as %s, from another pool or source", o.Name, handle)
+	case o.Source == nil:
+		volume, err = call(ctx, c.directory, handle.Provider, wire.VolumeCreate, wire.Volume{Name: handle.Volume, Size: o.Size})
+	default:
+		source := wire.Source{Name: o.Source.Volume.Name, Snapshot: o.FromSnapshot}
+		volume, err = call(ctx, c.directory, handle.Provider, wire.VolumeClone, wire.CloneRequest{Name: handle.Volume, Source: source, Size: o.Size, Limit: o.Limit})
+	}
+	return handle, volume, c.unplaceIfRefused(ctx, record, err)
+}
+
+func (s Site) has(h wire.VolumeHandle) bool {
+	return h.Volume.Pool == s.Pool && (s.Provider == "" || s.Provider == h.Provider)
+}
+
+func (c *Controller) place(ctx context.Context, o Order) (_ *corev1.ConfigMap, err error) {
+	handle, data := wire.VolumeHandle{Volume: wire.VolumeName{Pool: o.Site.Pool, Name: o.Name}}, map[string]string{}
+	switch {
+	case o.Source == nil:
+		handle.Provider, err = c.choose(ctx, o.Site, o.Size)
+	case o.Site.has(*o.Source):
+		handle.Provider, data[sourceKey] = o.Source.Provider, o.source()
+	default:
+		err = wire.Errorf(wire.Invalid, "pool is %q, and the source is %s; a copy is made in its source's pool", path.Join(o.Site.Provider, o.Site.Pool), o.Source)
+	}
 	if err != nil {
-		return handle, wire.Volume{}, err
+		return nil, err
 	}
-	if handle.Volume != want.Volume || want.Provider != "" && handle.Provider != want.Provider {
-		return handle, wire.Volume{}, wire.Errorf(wire.Conflict, "volume %q exists as %s", want.Volume.Name, handle)
+	data[handleKey] = handle.String()
+	return c.remember(ctx, volumeRecord, o.Name, data)
+}
+
+// unplaceIfRefused drops a record when its provider has said that it made nothing,
+// so that another may be tried.
+func (c *Controller) unplaceIfRefused(ctx context.Context, record *corev1.ConfigMap, outcome error) error {
+	switch wire.StatusOf(outcome) {
+	case wire.Exhausted, wire.NotFound, wire.Unsupported, wire.TooLarge:
+		_, err := c.forget(ctx, record)
+		return errors.Join(outcome, err)
+	default:
+		return outcome
 	}
-	provider, err := c.directory.provider(ctx, handle.Provider)
-	if err != nil {
-		return handle, wire.Volume{}, err
+}
+
+// unplace leaves alone the record of a namesake elsewhere.
+func (c *Controller) unplace(ctx context.Context, kind recordKind, handle wire.VolumeHandle) error {
+	record, err := c.recall(ctx, kind, handle.Volume.Name)
+	if record != nil && record.Data[handleKey] == handle.String() {
+		_, err = c.forget(ctx, record)
 	}
-	volume, err := control.Call(ctx, c.client, control.ProviderPeer(provider), wire.VolumeCreate, wire.Volume{Name: handle.Volume, Size: size})
-	if errors.Is(err, wire.Exhausted) { // The provider has made nothing, so another may be tried.
-		err = errors.Join(err, c.unplace(ctx, handle))
-	}
-	return handle, volume, err
+	return err
+}
+
+// GrowVolume makes a volume at least as large as size.
+func (c *Controller) GrowVolume(ctx context.Context, handle wire.VolumeHandle, size uint64) (wire.Volume, error) {
+	return call(ctx, c.directory, handle.Provider, wire.VolumeGrow, wire.Volume{Name: handle.Volume, Size: size})
 }
 
 // DeleteVolume destroys a volume that is not leased.
 func (c *Controller) DeleteVolume(ctx context.Context, handle wire.VolumeHandle) error {
-	provider, err := c.directory.provider(ctx, handle.Provider)
-	if err != nil {
+	if _, err := call(ctx, c.directory, handle.Provider, wire.VolumeDelete, handle.Volume); err != nil {
 		return err
 	}
-	if _, err := control.Call(ctx, c.client, control.ProviderPeer(provider), wire.VolumeDelete, handle.Volume); err != nil {
-		return err
-	}
-	return c.unplace(ctx, handle)
+	return c.unplace(ctx, volumeRecord, handle)
 }
 
 // HasVolume reports whether a volume was made here or has a PersistentVolume.
@@ -59,78 +122,29 @@ func (c *Controller) HasVolume(ctx context.Context, handle wire.VolumeHandle) (b
 	if _, err := c.persistentVolume(handle); err == nil {
 		return true, nil
 	}
-	placed, err := c.placement(ctx, handle.Volume.Name)
-	if errors.Is(err, wire.NotFound) {
-		return false, nil
-	}
-	return placed == handle, err
+	record, err := c.recall(ctx, volumeRecord, handle.Volume.Name)
+	return record != nil && record.Data[handleKey] == handle.String(), err
 }
 
-func (c *Controller) placement(ctx context.Context, name string) (wire.VolumeHandle, error) {
-	record, err := c.cfg.Kube.CoreV1().ConfigMaps(c.cfg.Namespace).Get(ctx, placementPrefix+name, metav1.GetOptions{})
-	if apierrors.IsNotFound(err) {
-		return wire.VolumeHandle{}, wire.NotFound
-	}
+// CreateSnapshot takes a snapshot beside its source, or returns the one of that name.
+func (c *Controller) CreateSnapshot(ctx context.Context, name string, source wire.VolumeHandle) (wire.VolumeHandle, wire.Snapshot, error) {
+	handle := wire.VolumeHandle{Provider: source.Provider, Volume: wire.VolumeName{Pool: source.Volume.Pool, Name: name}}
+	from := volumeRecord.of(source.String())
+	record, err := c.remember(ctx, snapshotRecord, name, map[string]string{handleKey: handle.String(), sourceKey: from})
 	if err != nil {
-		return wire.VolumeHandle{}, wire.Errorf(wire.Unavailable, "read the volume's placement: %w", err)
+		return handle, wire.Snapshot{}, err
 	}
-	return wire.ParseVolumeHandle(record.Data[placementKey])
+	if record.Data[sourceKey] != from {
+		return handle, wire.Snapshot{}, wire.Errorf(wire.Conflict, "snapshot %q exists, of %s", name, record.Data[sourceKey])
+	}
+	snapshot, err := call(ctx, c.directory, handle.Provider, wire.SnapshotCreate, wire.SnapshotRequest{Name: handle.Volume, Volume: source.Volume.Name})
+	return handle, snapshot, c.unplaceIfRefused(ctx, record, err)
 }
 
-func (c *Controller) place(ctx context.Context, want wire.VolumeHandle, size uint64) (wire.VolumeHandle, error) {
-	if handle, err := c.placement(ctx, want.Volume.Name); !errors.Is(err, wire.NotFound) {
-		return handle, err
+// DeleteSnapshot destroys a snapshot, and nothing that was made from it.
+func (c *Controller) DeleteSnapshot(ctx context.Context, handle wire.VolumeHandle) error {
+	if _, err := call(ctx, c.directory, handle.Provider, wire.SnapshotDelete, handle.Volume); err != nil {
+		return err
 	}
-	announcements, err := c.directory.heardWithin(ctx, staleAfter)
-	if err == nil {
-		want.Provider, err = roomiest(announcements, want, size)
-	}
-	if err != nil {
-		return want, err
-	}
-	_, err = c.cfg.Kube.CoreV1().ConfigMaps(c.cfg.Namespace).Create(ctx, &corev1.ConfigMap{
-		ObjectMeta: metav1.ObjectMeta{Name: placementPrefix + want.Volume.Name, Labels: map[string]string{"fabricbios.io/placement": "volume"}},
-		Data:       map[string]string{placementKey: want.String()},
-	}, metav1.CreateOptions{})
-	if apierrors.IsAlreadyExists(err) {
-		return c.placement(ctx, want.Volume.Name)
-	}
-	if err != nil {
-		return want, wire.Errorf(wire.Unavailable, "record the volume's placement: %w", err)
-	}
-	return want, nil
-}
-
-func (c *Controller) unplace(ctx context.Context, handle wire.VolumeHandle) error {
-	err := c.cfg.Kube.CoreV1().ConfigMaps(c.cfg.Namespace).Delete(ctx, placementPrefix+handle.Volume.Name, metav1.DeleteOptions{})
-	if err != nil && !apierrors.IsNotFound(err) {
-		return wire.Errorf(wire.Unavailable, "remove the volume's placement: %w", err)
-	}
-	return nil
-}
-
-func roomiest(announcements []wire.Announcement, want wire.VolumeHandle, size uint64) (string, error) {
-	var best string
-	var most uint64
-	var offered []string
-	for _, a := range announcements {
-		// The kind itself is listed only when the whole target is missing or fenced.
-		if slices.ContainsFunc(a.Resources, func(r wire.Resource) bool { return r.ID == wire.KindVolume.Resource() }) {
-			continue
-		}
-		for _, pool := range a.Pools {
-			offered = append(offered, a.Provider.Name+"/"+pool.Name)
-			if pool.Name == want.Volume.Pool && (want.Provider == "" || want.Provider == a.Provider.Name) && (best == "" || pool.Free > most) {
-				best, most = a.Provider.Name, pool.Free
-			}
-		}
-	}
-	switch {
-	case best == "":
-		return "", wire.Errorf(wire.NotFound, "pool: no provider that can export volumes offers %q; the pools on offer are %q",
-			path.Join(want.Provider, want.Volume.Pool), offered[:min(len(offered), 20)])
-	case most < size:
-		return "", wire.Errorf(wire.Exhausted, "pool %q has at most %d bytes free, and the volume needs %d", want.Volume.Pool, most, size)
-	}
-	return best, nil
+	return c.unplace(ctx, snapshotRecord, handle)
 }

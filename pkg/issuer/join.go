@@ -21,6 +21,9 @@ const (
 	enrolRetry   = 2 * time.Second
 )
 
+// InvitationPrefix starts the token of a wire.Invitation.
+const InvitationPrefix = "invitation:"
+
 // A Membership is how a daemon belongs to a fabric.
 type Membership struct {
 	Controller control.Peer
@@ -63,10 +66,25 @@ func (m Membership) Enrol(ctx context.Context, csr []byte) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	client := control.NewAnonymousClient(m.Trust)
+	return m.ask(ctx, control.NewAnonymousClient(m.Trust), wire.Enrol, wire.EnrolRequest{Credential: strings.TrimSpace(string(credential)), CSR: csr})
+}
+
+// Renewer is Enrol for a daemon that has joined. One that came by invitation has
+// spent its token, and shows its certificate instead.
+func (m Membership) Renewer(self *identity.Self) identity.Enroller {
+	return func(ctx context.Context, csr []byte) ([]byte, error) {
+		credential, err := os.ReadFile(m.CredentialFile)
+		if errors.Is(err, fs.ErrNotExist) || strings.Contains(string(credential), InvitationPrefix) {
+			return m.ask(ctx, control.NewClient(self), wire.Reenrol, wire.EnrolRequest{CSR: csr})
+		}
+		return m.Enrol(ctx, csr)
+	}
+}
+
+func (m Membership) ask(ctx context.Context, client *control.Client, op wire.Operation[wire.EnrolRequest, wire.EnrolReply], r wire.EnrolRequest) ([]byte, error) {
 	defer client.Close()
 	ctx, cancel := context.WithTimeout(ctx, enrolTimeout)
 	defer cancel()
-	reply, err := control.Call(ctx, client, m.Controller, wire.Enrol, wire.EnrolRequest{Credential: strings.TrimSpace(string(credential)), CSR: csr})
+	reply, err := control.Call(ctx, client, m.Controller, op, r)
 	return reply.Certificate, err
 }

@@ -18,6 +18,16 @@ func (k *Keeper) expire(e *entry) {
 	}
 }
 
+// Abandon gives up a lease that has stopped being of use, so that it ends as a loss.
+func (k *Keeper) Abandon(h Holding) {
+	k.mu.Lock()
+	e, ok := k.byID[h.ID]
+	k.mu.Unlock()
+	if ok {
+		k.expire(e)
+	}
+}
+
 // lose records a loss and tells the integrations. The caller holds mu.
 func (k *Keeper) lose(e *entry, reason wire.Reason) {
 	if e.Holding.Lost != 0 {

@@ -2,6 +2,7 @@ package lease
 
 import (
 	"context"
+	"errors"
 
 	"fabricbios.io/fabricbios/pkg/audit"
 	"fabricbios.io/fabricbios/pkg/wire"
@@ -15,7 +16,7 @@ func (t *Table) Free(ctx context.Context, holder string, id wire.LeaseID, lost b
 	switch {
 	case err != nil:
 	case lost:
-		t.end(e, wire.ReasonExpired, "", "the holder saw no renewal answered in time")
+		t.end(e, wire.ReasonExpired, "", "the holder gave it up for lost")
 	default:
 		t.end(e, wire.ReasonFreed, "", "")
 	}
@@ -69,6 +70,25 @@ func (t *Table) Revoke(ctx context.Context, id wire.LeaseID, actor, note string)
 		return wire.Lease{}, err
 	}
 	return t.Lease(id)
+}
+
+// Evict bars a pod from an unshared resource, and revokes the lease that its holder
+// has on it, if any. Success means that the holder has no access, and that no token
+// gets the pod any.
+func (t *Table) Evict(ctx context.Context, resource wire.ResourceID, holder string, pod wire.Pod, actor, note string) error {
+	t.mu.Lock()
+	wait := t.impose([]bar{{pod.UID, resource}})
+	e := t.usage[resource].latest
+	held := e != nil && e.Lease.Holder == holder
+	t.mu.Unlock()
+	if !held {
+		return wait()
+	}
+	l, err := t.Revoke(ctx, e.Lease.ID, actor, note)
+	if err == nil && l.Fence != nil {
+		err = wire.Errorf(wire.Fenced, "the teardown of lease %s failed: %s", l.ID, l.Fence.Cause)
+	}
+	return errors.Join(err, wait())
 }
 
 // end moves a lease to ENDING, which is one-way, and starts its teardown. The

@@ -114,6 +114,9 @@ func Open(cfg Config) (*Table, error) {
 		if repairable, ok := transport.(Repairable); ok {
 			t.work.Go(func() { repairable.Monitor(t.ctx, t.reportFault) })
 		}
+		if runner, ok := transport.(Runner); ok {
+			t.work.Go(func() { runner.Run(t.ctx) })
+		}
 	}
 	if err := t.recover(); err != nil {
 		t.Close()

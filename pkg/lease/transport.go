@@ -48,6 +48,11 @@ type Connector interface {
 	Connect(context.Context, Lease, wire.QueuePair) error
 }
 
+// A Runner is a Transport with work of its own, which it does while the table is open.
+type Runner interface {
+	Run(context.Context)
+}
+
 // A Lease is what a Transport is told about one.
 type Lease struct {
 	ID       wire.LeaseID

@@ -28,11 +28,14 @@ type Config struct {
 	Name       string
 	StateDir   string
 	Transports map[wire.Kind]lease.Transport
-	Volumes    Volumes
-	Clock      lease.Clock
-	Log        *slog.Logger
+	// Volumes is asked to grow and copy only if it is a Storage.
+	Volumes Volumes
+	Clock   lease.Clock
+	Log     *slog.Logger
 	// StepTimeout bounds each bind and teardown. The default is 30 s.
 	StepTimeout time.Duration
+	// Zone is announced, for the placement of volumes.
+	Zone string
 }
 
 // Volumes is the storage behind the volume transport.
@@ -42,6 +45,15 @@ type Volumes interface {
 	Delete(wire.VolumeName) error
 	Stat(wire.VolumeName) (wire.Volume, error)
 	MarkFormatted(wire.VolumeName) error
+}
+
+// Storage is Volumes that can also be grown and copied.
+type Storage interface {
+	Volumes
+	Grow(name wire.VolumeName, size uint64) (wire.Volume, error)
+	Clone(wire.CloneRequest) (wire.Volume, error)
+	Snapshot(wire.SnapshotRequest) (wire.Snapshot, error)
+	DeleteSnapshot(wire.VolumeName) error
 }
 
 // A Provider is the sole authority over its machine's resources.

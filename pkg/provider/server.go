@@ -99,6 +99,13 @@ func (s *Server) routes() *control.Mux {
 	control.Handle(mux, wire.VolumeDelete, s.deleteVolume, controller)
 	control.Handle(mux, wire.VolumeQuery, s.queryVolume, agent)
 	control.Handle(mux, wire.VolumeMark, s.markVolume, agent)
+	control.Handle(mux, wire.VolumeEvict, s.evict, controller)
+	if storage, ok := s.cfg.Volumes.(Storage); ok {
+		control.Handle(mux, wire.VolumeGrow, announced(s, func(v wire.Volume) (wire.Volume, error) { return storage.Grow(v.Name, v.Size) }), controller)
+		control.Handle(mux, wire.VolumeClone, announced(s, storage.Clone), controller)
+		control.Handle(mux, wire.SnapshotCreate, announced(s, storage.Snapshot), controller)
+		control.Handle(mux, wire.SnapshotDelete, announced(s, func(n wire.VolumeName) (wire.Empty, error) { return wire.Empty{}, storage.DeleteSnapshot(n) }), controller)
+	}
 	return mux
 }
 
@@ -107,7 +114,7 @@ func (s *Server) describe() wire.Announcement {
 	resources := slices.DeleteFunc(s.table.Resources(), func(r wire.Resource) bool {
 		return (r.ID.Kind() == wire.KindVolume || r.ID.Kind() == wire.KindCXL) && r.ID.Name() != "" && (r.Fence == nil || r.Fence.Resource != r.ID)
 	})
-	return wire.Announcement{Provider: s.public, Resources: resources, Pools: s.cfg.Volumes.Pools()}
+	return wire.Announcement{Provider: s.public, Resources: resources, Pools: s.cfg.Volumes.Pools(), Zone: s.cfg.Zone}
 }
 
 func (s *Server) announceFences(leases []wire.Lease) error {

@@ -17,6 +17,21 @@ func (s *Server) deleteVolume(_ context.Context, _ identity.Principal, name wire
 	return wire.Empty{}, s.table.WhileVacant(name.Resource(), func() error { return s.cfg.Volumes.Delete(name) })
 }
 
+// announced makes a handler of something that changes a pool's free space.
+func announced[Request, Reply any](s *Server, change func(Request) (Reply, error)) func(context.Context, identity.Principal, Request) (Reply, error) {
+	return func(_ context.Context, _ identity.Principal, r Request) (Reply, error) {
+		defer s.changed.Ring()
+		return change(r)
+	}
+}
+
+func (s *Server) evict(ctx context.Context, caller identity.Principal, r wire.EvictRequest) (wire.Empty, error) {
+	if err := r.Volume.Validate(); err != nil {
+		return wire.Empty{}, err
+	}
+	return wire.Empty{}, s.table.Evict(ctx, r.Volume.Resource(), r.Holder, r.Pod, caller.String(), r.Note)
+}
+
 func (s *Server) queryVolume(_ context.Context, agent identity.Principal, r wire.LeaseRef) (wire.Volume, error) {
 	name, err := s.leasedVolume(agent, r.Lease)
 	if err != nil {

@@ -67,6 +67,19 @@ type NVMeBinding struct {
 	ControllerKey [32]byte `tlv:"0x0308"`
 	// UUID identifies the namespace, and is the same in every lease on the volume.
 	UUID [16]byte `tlv:"0x0309"`
+	// TLSKey is the pre-shared key of a connection that uses TLS.
+	TLSKey *[32]byte `tlv:"0x030a"`
+}
+
+// NVMeParams says how a holder wants to reach a volume. The zero value is plain TCP.
+type NVMeParams struct {
+	Transport NVMeTransport `tlv:"1"`
+	TLS       bool          `tlv:"2"`
+}
+
+// Params returns what the binding was made for.
+func (b NVMeBinding) Params() NVMeParams {
+	return NVMeParams{Transport: b.Transport, TLS: b.TLSKey != nil}
 }
 
 // An SRIOVBinding names a virtual function, as in §3.5.

@@ -36,6 +36,14 @@ func TestGoldenMessages(t *testing.T) {
 			`0300 008e  0301 0003 6e716e  0302 0003 3a3a31  0303 0002 1144  0304 0001 00  0305 0001 68  0306 0010 01` + zeros(15) +
 				`0307 0020 02` + zeros(31) + `0308 0020 03` + zeros(31) + `0309 0010 04` + zeros(15),
 		},
+		"NVMe parameters": {
+			&wire.Params{NVMe: &wire.NVMeParams{TLS: true}},
+			`0300 000a  0001 0001 00  0002 0001 01`,
+		},
+		"clone": {
+			&wire.CloneRequest{Name: wire.VolumeName{Pool: "p", Name: "v"}, Source: wire.Source{Name: "s", Snapshot: true}, Size: 4096},
+			`0001 000a 0001 0001 70 0002 0001 76  0002 000a 0001 0001 73 0002 0001 01  0003 0008 0000000000001000  0004 0008` + zeros(8),
+		},
 		"SR-IOV binding": {
 			&wire.Binding{SRIOV: &wire.SRIOVBinding{VF: wire.PCIAddress{0, 0, 1, 0x82}, Index: 1, PF: wire.PCIAddress{0, 0, 1, 0}}, Link: &wire.LinkBinding{Index: 9, MAC: [6]byte{2, 0, 0, 0, 0, 1}}},
 			`0500 0016  0501 0004 00000182  0502 0002 0001  0503 0004 00000100   0580 0012  0581 0004 00000009  0582 0006 020000000001`,

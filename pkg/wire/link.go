@@ -4,6 +4,7 @@ package wire
 type Params struct {
 	Link   *LinkParams   `tlv:"0x0580"`
 	Device *DeviceParams `tlv:"0x0800"`
+	NVMe   *NVMeParams   `tlv:"0x0300"`
 }
 
 // LinkParams says where a provider is to put a network interface, and how to set it up.

@@ -1,5 +1,7 @@
 package wire
 
+import "time"
+
 // Empty is the payload of a request or reply that has nothing to say.
 type Empty struct{}
 
@@ -101,7 +103,7 @@ type AuditChunk struct {
 
 // EnrolRequest trades a credential for a certificate.
 type EnrolRequest struct {
-	// Credential is a projected service-account token.
+	// Credential is a projected service-account token, or the token of an Invitation.
 	Credential string `tlv:"1"`
 	// CSR is a PKCS #10 request in DER. Only its public key is used.
 	CSR []byte `tlv:"2"`
@@ -110,6 +112,17 @@ type EnrolRequest struct {
 // EnrolReply carries the certificate, in DER.
 type EnrolReply struct {
 	Certificate []byte `tlv:"1"`
+}
+
+// InviteRequest asks that a machine outside the cluster may join as a provider.
+type InviteRequest struct {
+	Name string `tlv:"1"`
+}
+
+// An Invitation is good for one enrolment.
+type Invitation struct {
+	Token    string    `tlv:"1" json:"token"`
+	NotAfter time.Time `tlv:"2" json:"notAfter"`
 }
 
 // TokenRequest asks for a token. Exactly one of Volume, Class and Local is set.

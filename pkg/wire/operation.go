@@ -22,19 +22,27 @@ const (
 	ResourceRemediate Operation[RemediateRequest, Empty] = 0x0202
 	AuditQuery        Operation[Empty, AuditChunk]       = 0x0203
 
-	VolumeCreate Operation[Volume, Volume]    = 0x0301
-	VolumeDelete Operation[VolumeName, Empty] = 0x0302
-	VolumeQuery  Operation[LeaseRef, Volume]  = 0x0303
-	VolumeMark   Operation[LeaseRef, Empty]   = 0x0304
+	VolumeCreate Operation[Volume, Volume]       = 0x0301
+	VolumeDelete Operation[VolumeName, Empty]    = 0x0302
+	VolumeQuery  Operation[LeaseRef, Volume]     = 0x0303
+	VolumeMark   Operation[LeaseRef, Empty]      = 0x0304
+	VolumeClone  Operation[CloneRequest, Volume] = 0x0305
+	VolumeGrow   Operation[Volume, Volume]       = 0x0306
+	VolumeEvict  Operation[EvictRequest, Empty]  = 0x0307
+
+	SnapshotCreate Operation[SnapshotRequest, Snapshot] = 0x0311
+	SnapshotDelete Operation[VolumeName, Empty]         = 0x0312
 )
 
 // Operations served by the controller. A provider also serves TokenMint, to its
 // own node's agent, and ProviderQuery.
 const (
-	Enrol         Operation[EnrolRequest, EnrolReply] = 0x0401
-	TokenMint     Operation[TokenRequest, TokenReply] = 0x0402
-	Announce      Operation[Signed, Empty]            = 0x0403
-	ProviderQuery Operation[Empty, Providers]         = 0x0404
+	Enrol          Operation[EnrolRequest, EnrolReply]  = 0x0401
+	TokenMint      Operation[TokenRequest, TokenReply]  = 0x0402
+	Announce       Operation[Signed, Empty]             = 0x0403
+	ProviderQuery  Operation[Empty, Providers]          = 0x0404
+	ProviderInvite Operation[InviteRequest, Invitation] = 0x0405
+	Reenrol        Operation[EnrolRequest, EnrolReply]  = 0x0406
 )
 
 var opcodeNames = []string{
@@ -42,8 +50,10 @@ var opcodeNames = []string{
 	LeaseBind: "LEASE_BIND", LeaseWatch: "LEASE_WATCH", LeaseJoin: "LEASE_JOIN", LeaseLeave: "LEASE_LEAVE",
 	RevokeBroadcast: "REVOKE_BROADCAST", ResourceQuery: "RESOURCE_QUERY", ResourceRemediate: "RESOURCE_REMEDIATE",
 	AuditQuery: "AUDIT_QUERY", VolumeCreate: "VOLUME_CREATE", VolumeDelete: "VOLUME_DELETE",
-	VolumeQuery: "VOLUME_QUERY", VolumeMark: "VOLUME_MARK",
+	VolumeQuery: "VOLUME_QUERY", VolumeMark: "VOLUME_MARK", VolumeClone: "VOLUME_CLONE", VolumeGrow: "VOLUME_GROW",
+	VolumeEvict: "VOLUME_EVICT", SnapshotCreate: "SNAPSHOT_CREATE", SnapshotDelete: "SNAPSHOT_DELETE",
 	Enrol: "ENROL", TokenMint: "TOKEN_MINT", Announce: "ANNOUNCE", ProviderQuery: "PROVIDER_QUERY",
+	ProviderInvite: "PROVIDER_INVITE", Reenrol: "REENROL",
 }
 
 func (o Opcode) String() string { return enumName(opcodeNames, o) }

@@ -91,6 +91,8 @@ type Fence struct {
 type Pool struct {
 	Name string `tlv:"1"`
 	Free uint64 `tlv:"2"`
+	// Unavailable says why the pool cannot be used.
+	Unavailable string `tlv:"3"`
 }
 
 // A Provider is where a fabricbiosd listens.

@@ -41,4 +41,6 @@ type Announcement struct {
 	IssuedAt  time.Time  `tlv:"2"`
 	Resources []Resource `tlv:"3"`
 	Pools     []Pool     `tlv:"4"`
+	// Zone is set by a provider that is no node of the cluster.
+	Zone string `tlv:"5"`
 }

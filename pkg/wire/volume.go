@@ -3,6 +3,7 @@ package wire
 import (
 	"regexp"
 	"strings"
+	"time"
 )
 
 // A VolumeName names a volume on one provider.
@@ -63,4 +64,41 @@ type Volume struct {
 	Size uint64     `tlv:"2"`
 	// Formatted is false only while no filesystem has ever been mounted from the volume.
 	Formatted bool `tlv:"3"`
+}
+
+// A Source is what a new volume is copied from: a volume or a snapshot in its pool.
+type Source struct {
+	Name     string `tlv:"1"`
+	Snapshot bool   `tlv:"2"`
+}
+
+// CloneRequest asks for a volume that starts as a copy, and is no smaller than its source.
+type CloneRequest struct {
+	Name   VolumeName `tlv:"1"`
+	Source Source     `tlv:"2"`
+	Size   uint64     `tlv:"3"`
+	// Limit, unless it is zero, refuses a larger source.
+	Limit uint64 `tlv:"4"`
+}
+
+// SnapshotRequest asks for a snapshot of a volume in the same pool.
+type SnapshotRequest struct {
+	Name   VolumeName `tlv:"1"`
+	Volume string     `tlv:"2"`
+}
+
+// A Snapshot is a volume as it was at one instant. It is named like a volume, and outlives its source.
+type Snapshot struct {
+	Name    VolumeName `tlv:"1"`
+	Size    uint64     `tlv:"2"`
+	TakenAt time.Time  `tlv:"3"`
+}
+
+// EvictRequest takes a volume from a holder, and bars a pod from it.
+type EvictRequest struct {
+	Volume VolumeName `tlv:"1"`
+	Holder string     `tlv:"2"`
+	Pod    Pod        `tlv:"3"`
+	// Note goes to the audit log.
+	Note string `tlv:"4"`
 }

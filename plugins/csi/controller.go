@@ -13,14 +13,8 @@ import (
 	"google.golang.org/grpc/status"
 
 	"fabricbios.io/fabricbios/internal/keylock"
+	"fabricbios.io/fabricbios/pkg/controller"
 	"fabricbios.io/fabricbios/pkg/wire"
-)
-
-const (
-	sizeUnit    = 1 << 20
-	minSize     = 16 << 20 // Below this, ext4 with 4 KiB blocks has no room for a journal.
-	defaultSize = 1 << 30
-	maxSize     = 1 << 60
 )
 
 // Volumes makes and destroys volumes on providers. See controller.Controller.
@@ -30,10 +24,16 @@ type Volumes interface {
 	HasVolume(context.Context, wire.VolumeHandle) (bool, error)
 }
 
-// RegisterController adds the controller service to a server.
+// RegisterController adds the controller service to a server. It offers all that the
+// driver can do if volumes is a Storage.
 func RegisterController(server *grpc.Server, volumes Volumes, version string) {
-	csi.RegisterIdentityServer(server, identityService{version: version})
-	csi.RegisterControllerServer(server, &controllerService{volumes: volumes})
+	storage, full := volumes.(Storage)
+	csi.RegisterIdentityServer(server, identityService{version: version, zones: full, growth: full})
+	if full {
+		csi.RegisterControllerServer(server, &storageService{controllerService{volumes: volumes}, storage})
+	} else {
+		csi.RegisterControllerServer(server, &controllerService{volumes: volumes})
+	}
 }
 
 type controllerService struct {
@@ -53,31 +53,31 @@ func exclusively(locks *keylock.Locks, volume string, fn func() error) error {
 }
 
 func (*controllerService) ControllerGetCapabilities(context.Context, *csi.ControllerGetCapabilitiesRequest) (*csi.ControllerGetCapabilitiesResponse, error) {
+	return controllerCapabilities(), nil
+}
+
+func controllerCapabilities(more ...csi.ControllerServiceCapability_RPC_Type) *csi.ControllerGetCapabilitiesResponse {
 	reply := new(csi.ControllerGetCapabilitiesResponse)
-	for _, rpc := range []csi.ControllerServiceCapability_RPC_Type{
-		csi.ControllerServiceCapability_RPC_CREATE_DELETE_VOLUME, csi.ControllerServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER,
-	} {
+	for _, rpc := range append(more, csi.ControllerServiceCapability_RPC_CREATE_DELETE_VOLUME, csi.ControllerServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER) {
 		reply.Capabilities = append(reply.Capabilities, &csi.ControllerServiceCapability{
 			Type: &csi.ControllerServiceCapability_Rpc{Rpc: &csi.ControllerServiceCapability_RPC{Type: rpc}},
 		})
 	}
-	return reply, nil
+	return reply
 }
 
+// CreateVolume gives the volume no topology, because every node can reach it.
 func (s *controllerService) CreateVolume(ctx context.Context, r *csi.CreateVolumeRequest) (*csi.CreateVolumeResponse, error) {
 	class, classErr := parseClass(r.GetParameters())
-	size, sizeErr := chooseSize(r.GetCapacityRange())
-	if err := cmp.Or(required("name", r.GetName()), checkCapabilities(r.GetVolumeCapabilities()...), classErr, sizeErr); err != nil {
+	order, orderErr := parseOrder(r, class.site)
+	if err := cmp.Or(required("name", r.GetName()), classErr, orderErr); err != nil {
 		return nil, grpcError(err)
 	}
-	if r.GetVolumeContentSource() != nil {
-		return nil, status.Error(codes.InvalidArgument, "dataSource is set; this release makes only empty volumes")
-	}
-	handle := wire.VolumeHandle{Provider: class.provider, Volume: wire.VolumeName{Pool: class.pool, Name: safeName(r.GetName())}}
+	var handle wire.VolumeHandle
 	var volume wire.Volume
-	err := exclusively(&s.locks, handle.Volume.Name, func() (err error) {
-		handle, volume, err = s.volumes.CreateVolume(ctx, handle, size)
-		if errors.Is(err, wire.NotFound) { // CSI keeps that code for a missing source, and this is the class's pool.
+	err := exclusively(&s.locks, order.Name, func() (err error) {
+		handle, volume, err = s.provision(ctx, order)
+		if errors.Is(err, wire.NotFound) && order.Source == nil { // CSI keeps that code for a missing source, and this is the class's pool.
 			return status.Error(codes.InvalidArgument, err.Error())
 		}
 		return err
@@ -85,10 +85,43 @@ func (s *controllerService) CreateVolume(ctx context.Context, r *csi.CreateVolum
 	if err != nil {
 		return nil, err
 	}
-	if limit := r.GetCapacityRange().GetLimitBytes(); int64(volume.Size) < r.GetCapacityRange().GetRequiredBytes() || limit > 0 && int64(volume.Size) > limit {
+	if int64(volume.Size) < r.GetCapacityRange().GetRequiredBytes() || order.Limit > 0 && volume.Size > order.Limit {
 		return nil, status.Errorf(codes.AlreadyExists, "volume %q exists with %d bytes", r.GetName(), volume.Size)
 	}
-	return &csi.CreateVolumeResponse{Volume: &csi.Volume{VolumeId: handle.String(), CapacityBytes: int64(volume.Size), VolumeContext: class.context()}}, nil
+	return &csi.CreateVolumeResponse{Volume: &csi.Volume{
+		VolumeId: handle.String(), CapacityBytes: int64(volume.Size), VolumeContext: class.context(), ContentSource: r.GetVolumeContentSource(),
+	}}, nil
+}
+
+func parseOrder(r *csi.CreateVolumeRequest, site controller.Site) (controller.Order, error) {
+	topology := r.GetAccessibilityRequirements()
+	site.Required, site.Preferred = zones(topology.GetRequisite()...), zones(topology.GetPreferred()...)
+	order := controller.Order{Name: safeName(r.GetName()), Site: site, Limit: uint64(r.GetCapacityRange().GetLimitBytes())}
+	floor, err := checkCapabilities(r.GetVolumeCapabilities())
+	if err != nil {
+		return order, err
+	}
+	from := r.GetVolumeContentSource()
+	if from == nil {
+		order.Size, err = chooseSize(r.GetCapacityRange(), floor, defaultSize)
+		return order, err
+	}
+	id := cmp.Or(from.GetSnapshot().GetSnapshotId(), from.GetVolume().GetVolumeId())
+	source, sourceErr := parseHandle(id)
+	order.Source, order.FromSnapshot = &source, from.GetSnapshot() != nil
+	order.Size, err = chooseSize(r.GetCapacityRange(), floor, floor)
+	return order, cmp.Or(required("the ID in volume_content_source", id), err, sourceErr)
+}
+
+func (s *controllerService) provision(ctx context.Context, o controller.Order) (wire.VolumeHandle, wire.Volume, error) {
+	if storage, ok := s.volumes.(Storage); ok {
+		return storage.Provision(ctx, o)
+	}
+	want := wire.VolumeHandle{Provider: o.Site.Provider, Volume: wire.VolumeName{Pool: o.Site.Pool, Name: o.Name}}
+	if o.Source != nil {
+		return want, wire.Volume{}, wire.Errorf(wire.Invalid, "dataSource is set; this driver makes only empty volumes")
+	}
+	return s.volumes.CreateVolume(ctx, want, o.Size)
 }
 
 // safeName keeps the provisioner's names, and hashes any other that CSI allows.
@@ -100,27 +133,15 @@ func safeName(name string) string {
 	return "sha256-" + hex.EncodeToString(sum[:24])
 }
 
-func chooseSize(r *csi.CapacityRange) (uint64, error) {
-	want, limit := r.GetRequiredBytes(), cmp.Or(r.GetLimitBytes(), maxSize)
-	if want == 0 {
-		want = min(defaultSize, limit/sizeUnit*sizeUnit)
-	}
-	size := max(minSize, (min(want, maxSize)+sizeUnit-1)/sizeUnit*sizeUnit)
-	if want < 0 || want > maxSize || size > limit {
-		return 0, status.Errorf(codes.OutOfRange, "no size from %d to %d bytes is a whole number of MiB, 16 or more", want, limit)
-	}
-	return uint64(size), nil
+func (s *controllerService) DeleteVolume(ctx context.Context, r *csi.DeleteVolumeRequest) (*csi.DeleteVolumeResponse, error) {
+	return &csi.DeleteVolumeResponse{}, s.delete(ctx, "volume_id", r.GetVolumeId(), s.volumes.DeleteVolume)
 }
 
-func (s *controllerService) DeleteVolume(ctx context.Context, r *csi.DeleteVolumeRequest) (*csi.DeleteVolumeResponse, error) {
-	if err := required("volume_id", r.GetVolumeId()); err != nil {
-		return nil, grpcError(err)
+func (s *controllerService) delete(ctx context.Context, field, id string, destroy func(context.Context, wire.VolumeHandle) error) error {
+	if handle, malformed := wire.ParseVolumeHandle(id); malformed == nil { // Otherwise no such thing can exist.
+		return exclusively(&s.locks, handle.Volume.Name, func() error { return destroy(ctx, handle) })
 	}
-	var err error
-	if handle, malformed := wire.ParseVolumeHandle(r.GetVolumeId()); malformed == nil { // Otherwise no such volume can exist.
-		err = exclusively(&s.locks, handle.Volume.Name, func() error { return s.volumes.DeleteVolume(ctx, handle) })
-	}
-	return &csi.DeleteVolumeResponse{}, err
+	return grpcError(required(field, id))
 }
 
 func (s *controllerService) ValidateVolumeCapabilities(ctx context.Context, r *csi.ValidateVolumeCapabilitiesRequest) (*csi.ValidateVolumeCapabilitiesResponse, error) {
@@ -135,7 +156,7 @@ func (s *controllerService) ValidateVolumeCapabilities(ctx context.Context, r *c
 		return nil, grpcError(cmp.Or(err, wire.Errorf(wire.NotFound, "no volume %s", handle)))
 	}
 	reply := new(csi.ValidateVolumeCapabilitiesResponse)
-	if refusal := checkCapabilities(r.GetVolumeCapabilities()...); refusal != nil {
+	if _, refusal := checkCapabilities(r.GetVolumeCapabilities()); refusal != nil {
 		reply.Message = refusal.Error()
 	} else {
 		reply.Confirmed = &csi.ValidateVolumeCapabilitiesResponse_Confirmed{VolumeCapabilities: r.GetVolumeCapabilities()}
@@ -146,7 +167,7 @@ func (s *controllerService) ValidateVolumeCapabilities(ctx context.Context, r *c
 func parseHandle(id string) (wire.VolumeHandle, error) {
 	handle, err := wire.ParseVolumeHandle(id)
 	if err != nil {
-		return handle, wire.Errorf(wire.NotFound, "%q is not the ID of a volume, which is PROVIDER/POOL/NAME", id)
+		return handle, wire.Errorf(wire.NotFound, "%q is not the ID of a volume or a snapshot, which is PROVIDER/POOL/NAME", id)
 	}
 	return handle, nil
 }

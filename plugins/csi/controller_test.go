@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"fabricbios.io/fabricbios/internal/check"
+	"fabricbios.io/fabricbios/pkg/controller"
 	"fabricbios.io/fabricbios/pkg/wire"
 )
 
@@ -61,6 +62,27 @@ func TestCreateVolume(t *testing.T) {
 	check.Equal(t, status.Code(err), codes.OutOfRange)
 }
 
+func TestANodeReadsWhatTheClassSaid(t *testing.T) {
+	for _, c := range []struct {
+		key, value string
+		want       wire.NVMeParams
+	}{{"TLS", " True", wire.NVMeParams{TLS: true}}, {"transport", "RDMA", wire.NVMeParams{Transport: wire.NVMeRDMA}}, {"failover", "true", wire.NVMeParams{}}} {
+		reply, err := (&controllerService{volumes: sizes{}}).CreateVolume(t.Context(), newRequest(parameter(c.key, c.value)))
+		check.OK(t, err)
+		attributes := reply.GetVolume().GetVolumeContext()
+		attributes["storage.kubernetes.io/csiProvisionerIdentity"] = "1"
+		got, err := parseContext(attributes)
+		check.OK(t, err)
+		check.Equal(t, []any{got.nvme, got.failover}, []any{c.want, c.key == "failover"})
+	}
+}
+
+func TestXFSGetsItsLeastSize(t *testing.T) {
+	order, err := parseOrder(newRequest(func(r *csi.CreateVolumeRequest) { r.GetVolumeCapabilities()[0].GetMount().FsType = "XFS" }), controller.Site{})
+	check.OK(t, err)
+	check.Equal(t, order.Size, 300<<20)
+}
+
 func TestABadClassNamesTheKeyAndWhatIsAllowed(t *testing.T) {
 	capability := func(edit func(*csi.VolumeCapability)) func(*csi.CreateVolumeRequest) {
 		return func(r *csi.CreateVolumeRequest) { edit(r.GetVolumeCapabilities()[0]) }
@@ -72,13 +94,17 @@ func TestABadClassNamesTheKeyAndWhatIsAllowed(t *testing.T) {
 		{"transport", `"tcp"`}:    parameter("transport", "fc"),
 		{"leaseTTL", "1s to 24h"}: parameter("leaseTTL", "forever"),
 		{"onLoss", `"keep"`}:      parameter("onLoss", "retry"),
-		{"failover", `"false"`}:   parameter("failover", "true"),
+		{"failover", `"false"`}:   parameter("failover", "yes"),
+		{"tls", `"false"`}:        parameter("tls", "1.3"),
+		{"tls", `only "tcp"`}:     func(r *csi.CreateVolumeRequest) { r.Parameters = map[string]string{"transport": "rdma", "tls": "true"} },
 		{"fstype", `"ext4"`}:      capability(func(c *csi.VolumeCapability) { c.GetMount().FsType = "ntfs" }),
-		{"Block", "Filesystem"}:   capability(func(c *csi.VolumeCapability) { c.AccessType = &csi.VolumeCapability_Block{} }),
+		{"mount", "block"}:        capability(func(c *csi.VolumeCapability) { c.AccessType = nil }),
 		{"MULTI_NODE", "ReadWriteOnce"}: capability(func(c *csi.VolumeCapability) {
 			c.AccessMode.Mode = csi.VolumeCapability_AccessMode_MULTI_NODE_MULTI_WRITER
 		}),
-		{"dataSource", "empty"}: func(r *csi.CreateVolumeRequest) { r.VolumeContentSource = &csi.VolumeContentSource{} },
+		{"dataSource", "empty"}: func(r *csi.CreateVolumeRequest) {
+			r.VolumeContentSource = &csi.VolumeContentSource{Type: &csi.VolumeContentSource_Volume{Volume: &csi.VolumeContentSource_VolumeSource{VolumeId: "p/default/v"}}}
+		},
 	} {
 		made := sizes{}
 		_, err := (&controllerService{volumes: made}).CreateVolume(t.Context(), newRequest(edit))

@@ -36,11 +36,11 @@ func read(t *testing.T, path string) []byte {
 
 func TestABlankDiskIsFormattedOnce(t *testing.T) {
 	disk, unchanged := newDisk(t, make([]byte, minSize))
-	check.OK(t, formatIfBlank(t.Context(), disk))
+	check.OK(t, formatIfBlank(t.Context(), disk, ext4))
 	check.Equal(t, unchanged(), false)
 
 	disk, unchanged = newDisk(t, read(t, disk))
-	check.OK(t, formatIfBlank(t.Context(), disk))
+	check.OK(t, formatIfBlank(t.Context(), disk, ext4))
 	check.Equal(t, unchanged(), true)
 }
 
@@ -49,7 +49,19 @@ func TestADiskThatHoldsDataIsNeverFormatted(t *testing.T) {
 		content := make([]byte, minSize)
 		content[offset] = 1
 		disk, unchanged := newDisk(t, content)
-		check.Says(t, formatIfBlank(t.Context(), disk), "holds data")
+		check.Says(t, formatIfBlank(t.Context(), disk, ext4), "holds data")
+		check.Equal(t, unchanged(), true)
+	}
+}
+
+func TestAnotherFilesystemOrHalfOfOneIsRefused(t *testing.T) {
+	disk, _ := newDisk(t, make([]byte, minSize))
+	check.OK(t, formatIfBlank(t.Context(), disk, ext4))
+	unfinished := make([]byte, minSize)
+	unfinished[copy(unfinished, "XFSB")+122] = 1
+	for _, content := range [][]byte{read(t, disk), unfinished} {
+		disk, unchanged := newDisk(t, content)
+		check.Says(t, formatIfBlank(t.Context(), disk, xfs), "no xfs filesystem")
 		check.Equal(t, unchanged(), true)
 	}
 }
@@ -57,7 +69,7 @@ func TestADiskThatHoldsDataIsNeverFormatted(t *testing.T) {
 func TestADiskThatCannotBeReadIsNeverFormatted(t *testing.T) {
 	short, unchanged := newDisk(t, make([]byte, probeSize/2))
 	for _, disk := range []string{short, short + "-missing"} {
-		check.Says(t, formatIfBlank(t.Context(), disk), "cannot be read")
+		check.Says(t, formatIfBlank(t.Context(), disk, ext4), "cannot be read")
 	}
 	check.Equal(t, unchanged(), true)
 }

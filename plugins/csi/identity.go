@@ -21,16 +21,27 @@ const DriverName = "nvmeof.fabricbios.io"
 
 type identityService struct {
 	csi.UnimplementedIdentityServer
-	version string
+	version       string
+	zones, growth bool
 }
 
 func (s identityService) GetPluginInfo(context.Context, *csi.GetPluginInfoRequest) (*csi.GetPluginInfoResponse, error) {
 	return &csi.GetPluginInfoResponse{Name: DriverName, VendorVersion: s.version}, nil
 }
 
-func (identityService) GetPluginCapabilities(context.Context, *csi.GetPluginCapabilitiesRequest) (*csi.GetPluginCapabilitiesResponse, error) {
-	service := &csi.PluginCapability_Service{Type: csi.PluginCapability_Service_CONTROLLER_SERVICE}
-	return &csi.GetPluginCapabilitiesResponse{Capabilities: []*csi.PluginCapability{{Type: &csi.PluginCapability_Service_{Service: service}}}}, nil
+func (s identityService) GetPluginCapabilities(context.Context, *csi.GetPluginCapabilitiesRequest) (*csi.GetPluginCapabilitiesResponse, error) {
+	service := func(t csi.PluginCapability_Service_Type) *csi.PluginCapability {
+		return &csi.PluginCapability{Type: &csi.PluginCapability_Service_{Service: &csi.PluginCapability_Service{Type: t}}}
+	}
+	all := []*csi.PluginCapability{service(csi.PluginCapability_Service_CONTROLLER_SERVICE)}
+	if s.zones {
+		all = append(all, service(csi.PluginCapability_Service_VOLUME_ACCESSIBILITY_CONSTRAINTS))
+	}
+	if s.growth {
+		online := &csi.PluginCapability_VolumeExpansion{Type: csi.PluginCapability_VolumeExpansion_ONLINE}
+		all = append(all, &csi.PluginCapability{Type: &csi.PluginCapability_VolumeExpansion_{VolumeExpansion: online}})
+	}
+	return &csi.GetPluginCapabilitiesResponse{Capabilities: all}, nil
 }
 
 func (identityService) Probe(context.Context, *csi.ProbeRequest) (*csi.ProbeResponse, error) {
@@ -44,7 +55,9 @@ func grpcError(err error) error {
 	}
 	code := codes.Internal
 	switch wire.StatusOf(err) {
-	case wire.Invalid:
+	case wire.TooLarge:
+		code = codes.OutOfRange
+	case wire.Invalid, wire.Unsupported:
 		code = codes.InvalidArgument
 	case wire.NotFound:
 		code = codes.NotFound

@@ -13,7 +13,6 @@ import (
 	"k8s.io/mount-utils"
 
 	"fabricbios.io/fabricbios/internal/keylock"
-	"fabricbios.io/fabricbios/pkg/dataplane/nvmeof"
 	"fabricbios.io/fabricbios/pkg/keeper"
 	"fabricbios.io/fabricbios/pkg/kube"
 	"fabricbios.io/fabricbios/pkg/wire"
@@ -22,7 +21,6 @@ import (
 const (
 	keyPrefix    = "csi/"
 	leaveTimeout = 5 * time.Second
-	reapInterval = time.Minute
 )
 
 // NodeConfig configures RunNode.
@@ -32,6 +30,8 @@ type NodeConfig struct {
 	Keeper  *keeper.Keeper
 	Kubelet kube.Kubelet
 	Log     *slog.Logger
+	// Zone, if it is set, gives the node's topology.
+	Zone func(context.Context) (string, error)
 }
 
 // The kubelet repeats calls, and takes most errors as final. So each call of the
@@ -50,42 +50,29 @@ func RunNode(ctx context.Context, cfg NodeConfig) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error {
 		return cfg.Kubelet.ServeCSI(ctx, DriverName, func(server *grpc.Server) {
-			csi.RegisterIdentityServer(server, identityService{version: cfg.Version})
+			csi.RegisterIdentityServer(server, identityService{version: cfg.Version, zones: cfg.Zone != nil, growth: true})
 			csi.RegisterNodeServer(server, s)
 		})
 	})
-	for losses := cfg.Keeper.Losses(); ctx.Err() == nil; {
-		s.disconnectLost(ctx)
-		select {
-		case <-ctx.Done():
-		case <-losses:
-		case <-time.After(reapInterval):
-		}
-	}
+	s.patrol(ctx)
 	return group.Wait()
 }
 
-// disconnectLost is what makes a pod's I/O fail, rather than hang, when its lease
-// is lost and the provider cannot be reached.
-func (s *nodeService) disconnectLost(ctx context.Context) {
-	for _, h := range s.Keeper.List(keyPrefix) {
-		if h.Lost == 0 {
-			continue
-		}
-		if err := nvmeof.Disconnect(ctx, h.Binding.NVMe.NQN); err != nil {
-			s.Log.Warn("cannot disconnect a volume whose lease is lost", "lease", h.ID, "err", err)
-		}
+func (s *nodeService) NodeGetInfo(ctx context.Context, _ *csi.NodeGetInfoRequest) (*csi.NodeGetInfoResponse, error) {
+	reply := &csi.NodeGetInfoResponse{NodeId: s.Name}
+	if s.Zone == nil {
+		return reply, nil
 	}
-}
-
-func (s *nodeService) NodeGetInfo(context.Context, *csi.NodeGetInfoRequest) (*csi.NodeGetInfoResponse, error) {
-	return &csi.NodeGetInfoResponse{NodeId: s.Name}, nil
+	zone, err := s.Zone(ctx)
+	reply.AccessibleTopology = &csi.Topology{Segments: map[string]string{kube.ZoneLabel: zone}}
+	return reply, grpcError(err)
 }
 
 func (*nodeService) NodeGetCapabilities(context.Context, *csi.NodeGetCapabilitiesRequest) (*csi.NodeGetCapabilitiesResponse, error) {
 	reply := new(csi.NodeGetCapabilitiesResponse)
 	for _, rpc := range []csi.NodeServiceCapability_RPC_Type{
 		csi.NodeServiceCapability_RPC_STAGE_UNSTAGE_VOLUME, csi.NodeServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER,
+		csi.NodeServiceCapability_RPC_GET_VOLUME_STATS, csi.NodeServiceCapability_RPC_EXPAND_VOLUME,
 	} {
 		reply.Capabilities = append(reply.Capabilities, &csi.NodeServiceCapability{
 			Type: &csi.NodeServiceCapability_Rpc{Rpc: &csi.NodeServiceCapability_RPC{Type: rpc}},
@@ -104,9 +91,9 @@ func (s *nodeService) onVolume(id string, fault error, fn func(wire.VolumeHandle
 }
 
 func (s *nodeService) NodeStageVolume(ctx context.Context, r *csi.NodeStageVolumeRequest) (*csi.NodeStageVolumeResponse, error) {
-	fault := cmp.Or(required("staging_target_path", r.GetStagingTargetPath()), checkCapabilities(r.GetVolumeCapability()))
+	how, fault := parseStaging(r)
 	return &csi.NodeStageVolumeResponse{}, s.onVolume(r.GetVolumeId(), fault, func(handle wire.VolumeHandle) error {
-		_, _, err := s.stage(ctx, wire.TokenRequest{Volume: &handle}, r.GetStagingTargetPath(), r.GetVolumeCapability())
+		_, _, err := s.stage(ctx, wire.TokenRequest{Volume: &handle}, how)
 		return err
 	})
 }
@@ -121,24 +108,42 @@ func (s *nodeService) NodeUnstageVolume(ctx context.Context, r *csi.NodeUnstageV
 // NodePublishVolume stages again if it must: when a replacement pod comes before
 // the old one is gone, the kubelet takes the dead mount of a lost lease as staged.
 func (s *nodeService) NodePublishVolume(ctx context.Context, r *csi.NodePublishVolumeRequest) (*csi.NodePublishVolumeResponse, error) {
-	staging, capability, about := r.GetStagingTargetPath(), r.GetVolumeCapability(), r.GetVolumeContext()
+	about := r.GetVolumeContext()
 	pod := wire.Pod{UID: about["csi.storage.k8s.io/pod.uid"], Namespace: about["csi.storage.k8s.io/pod.namespace"], Name: about["csi.storage.k8s.io/pod.name"]}
-	fault := cmp.Or(required("staging_target_path", staging), required("target_path", r.GetTargetPath()), checkCapabilities(capability))
-	return &csi.NodePublishVolumeResponse{}, s.onVolume(r.GetVolumeId(), fault, func(handle wire.VolumeHandle) error {
+	how, fault := parseStaging(r)
+	how.readOnly = how.readOnly || r.GetReadonly()
+	return &csi.NodePublishVolumeResponse{}, s.onVolume(r.GetVolumeId(), cmp.Or(fault, required("target_path", r.GetTargetPath())), func(handle wire.VolumeHandle) error {
 		want := wire.TokenRequest{Volume: &handle, Pod: pod}
-		h, disk, err := s.stage(ctx, want, staging, capability)
+		h, disk, err := s.stage(ctx, want, how)
+		if err == nil && how.onePodOnly {
+			err = checkAlone(disk, how.path, r.GetTargetPath())
+		}
 		if err == nil && pod.UID != "" {
 			err = s.Keeper.Join(ctx, h, want)
 		}
 		if err != nil {
 			return err
 		}
-		options := []string{"bind"}
-		if r.GetReadonly() || capability.GetAccessMode().GetMode() == csi.VolumeCapability_AccessMode_SINGLE_NODE_READER_ONLY {
+		source, options := how.path, []string{"bind"}
+		if how.fs == nil {
+			source = disk
+		}
+		if how.readOnly {
 			options = append(options, "ro")
 		}
-		return s.mount(staging, r.GetTargetPath(), disk, options)
+		return s.mount(source, r.GetTargetPath(), disk, how.fs, options)
 	})
+}
+
+func checkAlone(disk, staging, target string) error {
+	if repeat, err := mountedFrom(target, disk); repeat || err != nil {
+		return err
+	}
+	taken, err := published(disk, staging)
+	if taken {
+		return wire.Errorf(wire.Held, "the volume is ReadWriteOncePod, and another pod has it")
+	}
+	return err
 }
 
 func (s *nodeService) NodeUnpublishVolume(ctx context.Context, r *csi.NodeUnpublishVolumeRequest) (*csi.NodeUnpublishVolumeResponse, error) {
@@ -159,7 +164,7 @@ func (s *nodeService) leave(ctx context.Context, handle wire.VolumeHandle, targe
 	defer cancel()
 	h, _ := s.Keeper.Get(key(handle))
 	for _, pod := range h.Pods {
-		if len(h.Pods) > 1 && strings.Contains(target, "/pods/"+pod.UID+"/") {
+		if len(h.Pods) > 1 && strings.Contains(target+"/", "/"+pod.UID+"/") {
 			if err := s.Keeper.Leave(ctx, h, pod.UID); err != nil {
 				s.Log.Warn("cannot take a pod off its lease", "lease", h.ID, "pod", pod, "err", err)
 			}

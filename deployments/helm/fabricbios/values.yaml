@@ -3,6 +3,9 @@ image: fabricbios:0.1.0
 imagePullPolicy: IfNotPresent
 imagePullSecrets: []
 provisionerImage: registry.k8s.io/sig-storage/csi-provisioner:v6.4.1
+# Empty leaves a sidecar out. The snapshotter also needs the cluster's VolumeSnapshot API.
+resizerImage: registry.k8s.io/sig-storage/csi-resizer:v2.0.0
+snapshotterImage: registry.k8s.io/sig-storage/csi-snapshotter:v8.7.1
 
 # debug, info, warn or error
 logLevel: info
@@ -30,6 +33,10 @@ provider:
 controller:
   # UDP, on the host network.
   port: 7412
+  # Added to its Service's spec, as for providers outside the cluster: {type: NodePort}.
+  service: {}
+  # See docs/failover.md.
+  failoverDelay: 6s
   nodeSelector:
     kubernetes.io/os: linux
   tolerations: []
@@ -41,8 +48,11 @@ classes:
   gpu: {}
   cxl: {}
 
+# Tell the scheduler of free space, for classes that wait for their first consumer.
+storageCapacity: false
+
 storageClass:
-  # Empty makes none.
+  # Empty makes none. A VolumeSnapshotClass gets the same name.
   name: fabricbios
   parameters: {}
   reclaimPolicy: Delete

@@ -15,6 +15,7 @@ import (
 	"github.com/google/uuid"
 
 	"fabricbios.io/fabricbios/pkg/host"
+	"fabricbios.io/fabricbios/pkg/wire"
 )
 
 const configfs = "/sys/kernel/config/nvmet"
@@ -69,6 +70,9 @@ func (e export) build() error {
 		return fmt.Errorf("the kernel needs CONFIG_NVME_TARGET_AUTH: %w", err)
 	}
 	if err == nil {
+		err = addTLSKey(b)
+	}
+	if err == nil {
 		err = ensure(e.subsystem(), attr{"attr_allow_any_host", "0"}, attr{"attr_serial", hex.EncodeToString(b.UUID[:10])}, attr{"attr_model", "fabricBIOS"})
 	}
 	if err == nil {
@@ -99,6 +103,11 @@ func (e export) link() error {
 		return fmt.Errorf("nvmet port %d serves %s; set nvme.port to another number", b.Port, linked[i])
 	}
 	attrs := []attr{{"addr_trtype", b.Transport.String()}, {"addr_adrfam", family}, {"addr_traddr", b.Address}, {"addr_trsvcid", strconv.Itoa(int(b.Port))}}
+	if b.TLSKey != nil { // This also makes the port refuse connections without TLS.
+		attrs = append(attrs, attr{"addr_tsas", "tls1.3"})
+	} else if b.Transport == wire.NVMeTCP && has(e.port(), attr{"addr_tsas", "tls1.3"}) { // nvme.port has moved onto it.
+		attrs = append(attrs, attr{"addr_tsas", "none"})
+	}
 	if !has(e.port(), attrs...) && slices.Equal(linked, []string{anchorNQN}) { // The provider's address has changed.
 		if err := removeIfPresent(e.port("subsystems", anchorNQN)); err != nil {
 			return err
@@ -108,7 +117,7 @@ func (e export) link() error {
 		return err
 	}
 	if err := ensureLink(e.subsystem(), e.port("subsystems")); err != nil {
-		return fmt.Errorf("listen on %s: %w", netip.AddrPortFrom(address, b.Port), err)
+		return fmt.Errorf("listen for %s on %s: %w", b.Transport, netip.AddrPortFrom(address, b.Port), err)
 	}
 	return nil
 }

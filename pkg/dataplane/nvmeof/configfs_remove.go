@@ -48,7 +48,7 @@ func (e export) remove() error {
 	if foreign, _ := list(e.subsystem("namespaces")); len(foreign) > 0 {
 		return fmt.Errorf("%s is not ours; remove it and remediate", e.subsystem("namespaces", foreign[0]))
 	}
-	return errors.Join(removeVerified(e.subsystem()), removeVerified(e.host()))
+	return errors.Join(removeVerified(e.subsystem()), removeVerified(e.host()), removeTLSKeys(e.Binding.NQN))
 }
 
 func removeVerified(path string) error {

@@ -37,6 +37,9 @@ type job struct {
 
 // run has a helper take one step for each lease, and returns their errors in order.
 func (t *Target) run(ctx context.Context, s step, leases ...lease.Lease) []error {
+	if len(leases) == 0 {
+		return nil
+	}
 	j := job{Step: s}
 	for _, l := range leases {
 		j.Intents = append(j.Intents, l.Intent)

@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -20,9 +21,10 @@ import (
 )
 
 const (
-	fabricsDevice = "/dev/nvme-fabrics"
-	pollInterval  = 20 * time.Millisecond
-	settleTimeout = 30 * time.Second
+	fabricsDevice  = "/dev/nvme-fabrics"
+	controllerGlob = "/sys/class/nvme/*"
+	pollInterval   = 20 * time.Millisecond
+	settleTimeout  = 30 * time.Second
 )
 
 // Connect attaches an export to this machine, unless it is attached already, and
@@ -41,12 +43,8 @@ func Connect(ctx context.Context, b wire.NVMeBinding, outage time.Duration) (dis
 		}
 	}
 	if len(controllers(b.NQN)) == 0 {
-		err := host.WriteAttr(options, fabricsDevice)
-		if errors.Is(err, fs.ErrNotExist) {
-			err = fmt.Errorf("load the nvme-tcp module: %w", err)
-		}
-		if err != nil {
-			return "", fmt.Errorf("connect to %s port %d (the kernel log has the reason): %w", b.Address, b.Port, err)
+		if err := connect(b, options); err != nil {
+			return "", err
 		}
 	}
 	err = settle(ctx, func() (err error) {
@@ -56,14 +54,34 @@ func Connect(ctx context.Context, b wire.NVMeBinding, outage time.Duration) (dis
 	return disk, err
 }
 
+func connect(b wire.NVMeBinding, options string) error {
+	if err := addTLSKey(b); err != nil {
+		return err
+	}
+	err := host.WriteAttr(options, fabricsDevice)
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, fs.ErrNotExist):
+		err = fmt.Errorf("load the nvme-%s module: %w", b.Transport, err)
+	case b.TLSKey != nil:
+		err = fmt.Errorf("TLS needs tlshd at both ends: %w", err)
+	}
+	return fmt.Errorf("connect over %s to %s port %d (the kernel log has the reason): %w", b.Transport, b.Address, b.Port, err)
+}
+
 func connectOptions(b wire.NVMeBinding, outage time.Duration) (string, error) {
 	address, err := netip.ParseAddr(b.Address)
-	if err != nil || address.Zone() != "" || !safeNQN.MatchString(b.NQN) || !safeNQN.MatchString(b.HostNQN) || b.Transport != wire.NVMeTCP {
+	if err != nil || address.Zone() != "" || !validNQN(b.NQN) || !validNQN(b.HostNQN) || b.Transport > wire.NVMeRDMA {
 		return "", wire.Errorf(wire.Invalid, "unusable binding: %s to %q, subsystem %q, host %q", b.Transport, b.Address, b.NQN, b.HostNQN)
 	}
 	// A reconnect is how a host learns that it was cut off, so it tries each second.
-	return fmt.Sprintf("transport=%s,traddr=%s,trsvcid=%d,nqn=%s,hostnqn=%s,hostid=%s,dhchap_secret=%s,dhchap_ctrl_secret=%s,reconnect_delay=1,ctrl_loss_tmo=%d",
-		b.Transport, address, b.Port, b.NQN, b.HostNQN, uuid.UUID(b.HostID), chapSecret(b.HostKey), chapSecret(b.ControllerKey), int(outage.Seconds())+1), nil
+	options := fmt.Sprintf("transport=%s,traddr=%s,trsvcid=%d,nqn=%s,hostnqn=%s,hostid=%s,dhchap_secret=%s,dhchap_ctrl_secret=%s,reconnect_delay=1,ctrl_loss_tmo=%d",
+		b.Transport, address, b.Port, b.NQN, b.HostNQN, uuid.UUID(b.HostID), chapSecret(b.HostKey), chapSecret(b.ControllerKey), int(outage.Seconds())+1)
+	if b.TLSKey != nil {
+		options += ",tls"
+	}
+	return options, nil
 }
 
 // Disk returns the device node of an attached export. Names change from one
@@ -89,8 +107,51 @@ func Disconnect(ctx context.Context, nqn string) error {
 		if left := controllers(nqn); len(left) > 0 {
 			return errors.Join(append(errs, fmt.Errorf("controller %s is still there", filepath.Base(left[0])))...)
 		}
-		return nil
+		return removeTLSKeys(nqn)
 	})
+}
+
+// Attached returns the NQNs that this machine has a controller for. The kernel
+// deletes one when it gives up on reconnecting.
+func Attached() map[string]bool {
+	attached := map[string]bool{}
+	for _, controller := range matching(controllerGlob) {
+		if nqn, err := host.ReadAttr(controller, "subsysnqn"); err == nil {
+			attached[nqn] = true
+		}
+	}
+	return attached
+}
+
+// AwaitSize returns the size of an attached export's disk, once that is at least
+// size. A scan makes the target look at its volume again.
+func AwaitSize(ctx context.Context, b wire.NVMeBinding, size uint64) (got uint64, err error) {
+	for _, controller := range controllers(b.NQN) {
+		if err := host.WriteAttr("1", controller, "rescan_controller"); err != nil {
+			return 0, err
+		}
+	}
+	err = settle(ctx, func() error {
+		disk, err := Disk(b)
+		if err == nil {
+			got, err = DiskSize(disk)
+		}
+		if err == nil && got < size {
+			err = fmt.Errorf("%s has %d bytes, not %d", disk, got, size)
+		}
+		return err
+	})
+	return got, err
+}
+
+// DiskSize returns the size of what Disk returned, without opening it.
+func DiskSize(disk string) (uint64, error) {
+	text, err := host.ReadAttr("/sys/block", filepath.Base(disk), "size")
+	if err != nil {
+		return 0, err
+	}
+	sectors, err := strconv.ParseUint(text, 10, 64)
+	return sectors * 512, err
 }
 
 func settle(ctx context.Context, try func() error) error {
@@ -99,7 +160,7 @@ func settle(ctx context.Context, try func() error) error {
 	return pace.Poll(ctx, pollInterval, try)
 }
 
-func controllers(nqn string) []string { return matching("/sys/class/nvme/*", attr{"subsysnqn", nqn}) }
+func controllers(nqn string) []string { return matching(controllerGlob, attr{"subsysnqn", nqn}) }
 
 type disk struct{ node, nqn string }
 

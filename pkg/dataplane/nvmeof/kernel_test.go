@@ -5,9 +5,11 @@ package nvmeof
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"os"
+	"os/exec"
 	"testing"
 	"time"
 
@@ -32,27 +34,38 @@ func TestMain(m *testing.M) {
 type rig struct {
 	*Target
 	volume wire.VolumeName
+	params wire.NVMeParams
 }
 
-func newRig(t *testing.T, port uint16) rig {
+func newRig(t *testing.T, listen string) rig {
 	t.Helper()
-	storage, volume := newStorage(t, 0), wire.VolumeName{Pool: "default", Name: "v"}
+	storage, volume, address := newStorage(t, 0), wire.VolumeName{Pool: "default", Name: "v"}, netip.MustParseAddrPort(listen)
 	_, err := storage.Create(t.Context(), volume, 16<<20)
 	check.OK(t, err)
 	t.Cleanup(func() {
-		e := export{Binding: wire.NVMeBinding{Port: port}}
-		check.OK(t, removeIfPresent(e.port("subsystems", anchorNQN)))
-		check.OK(t, removeIfPresent(e.port()))
+		for next := range uint16(3) {
+			e := export{Binding: wire.NVMeBinding{Port: address.Port() + next}}
+			check.OK(t, removeIfPresent(e.port("subsystems", anchorNQN)))
+			check.OK(t, removeIfPresent(e.port()))
+		}
 	})
-	listen := netip.AddrPortFrom(netip.MustParseAddr("127.0.0.1"), port)
-	return rig{NewTarget(TargetConfig{Provider: "test", Storage: storage, Listen: listen, Helper: []string{os.Args[0], "helper"}}), volume}
+	return rig{Target: NewTarget(TargetConfig{Provider: "test", Storage: storage, Listen: address, Helper: []string{os.Args[0], "helper"}}), volume: volume}
+}
+
+func shell(t *testing.T, script string) string {
+	t.Helper()
+	out, err := exec.Command("sh", "-ec", script).CombinedOutput()
+	if err != nil {
+		t.Fatalf("%s: %v: %s", script, err, out)
+	}
+	return string(bytes.TrimSpace(out))
 }
 
 func (r rig) lease(t *testing.T) (lease.Lease, error) {
 	t.Helper()
 	l := lease.Lease{ID: wire.NewLeaseID(), Resource: r.volume.Resource()}
 	var err error
-	l.Intent, err = r.Prepare(t.Context(), l, wire.Params{})
+	l.Intent, err = r.Prepare(t.Context(), l, wire.Params{NVMe: &r.params})
 	check.OK(t, err)
 	t.Cleanup(func() {
 		ctx := context.WithoutCancel(t.Context())
@@ -81,7 +94,7 @@ func open(t *testing.T, l lease.Lease) *os.File {
 }
 
 func TestKernelAdmitsOnlyTheHolder(t *testing.T) {
-	l, err := newRig(t, 4501).lease(t)
+	l, err := newRig(t, "127.0.0.1:4501").lease(t)
 	check.OK(t, err)
 	for name, forge := range map[string]func(*wire.NVMeBinding){
 		"another host":     func(b *wire.NVMeBinding) { id := wire.NewLeaseID(); b.HostNQN, b.HostID = hostNQN(id), id },
@@ -98,7 +111,24 @@ func TestKernelAdmitsOnlyTheHolder(t *testing.T) {
 }
 
 func TestKernelTeardownEndsWritesAndKeepsData(t *testing.T) {
-	r := newRig(t, 4502)
+	for name, c := range map[string]struct {
+		listen string
+		params wire.NVMeParams
+	}{
+		"tcp":           {"127.0.0.1:4502", wire.NVMeParams{}},
+		"tcp over IPv6": {"[::1]:4502", wire.NVMeParams{}},
+		"tls":           {"127.0.0.1:4502", wire.NVMeParams{TLS: true}},
+		"rdma":          {shell(t, "ip -4 -o address show eth0 | awk -F '[ /]+' '{print $4}'") + ":4502", wire.NVMeParams{Transport: wire.NVMeRDMA}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, c.listen)
+			r.params = c.params
+			teardownEndsWritesAndKeepsData(t, r)
+		})
+	}
+}
+
+func teardownEndsWritesAndKeepsData(t *testing.T, r rig) {
 	l, disk := r.attach(t)
 	_, err := disk.WriteAt(bytes.Repeat([]byte{1}, blockSize), 0)
 	check.OK(t, err)
@@ -119,7 +149,7 @@ func TestKernelTeardownEndsWritesAndKeepsData(t *testing.T) {
 }
 
 func TestKernelRebuildsAnExportOfAnEarlierBoot(t *testing.T) {
-	r := newRig(t, 4503)
+	r := newRig(t, "127.0.0.1:4503")
 	l, err := r.lease(t)
 	check.OK(t, err)
 	check.OK(t, r.Teardown(t.Context(), l)) // As the reboot would.
@@ -131,8 +161,65 @@ func TestKernelRebuildsAnExportOfAnEarlierBoot(t *testing.T) {
 	open(t, l)
 }
 
+func TestKernelRestoresAnExportWhenItsAddressComes(t *testing.T) {
+	const add, remove = "ip address add 192.0.2.1/32 dev lo", "ip address del 192.0.2.1/32 dev lo"
+	shell(t, add)
+	t.Cleanup(func() { shell(t, remove) })
+	r := newRig(t, "192.0.2.1:4505")
+	kept, keptErr := r.lease(t)
+	check.OK(t, errors.Join(keptErr, r.Teardown(t.Context(), kept)))
+	ended, endedErr := r.lease(t)
+	check.OK(t, errors.Join(endedErr, r.Teardown(t.Context(), ended)))
+	check.OK(t, os.Remove(export{Binding: *kept.Binding.NVMe}.port("subsystems", anchorNQN)))
+	shell(t, remove)
+
+	kept.EarlierBoot, ended.EarlierBoot = true, true
+	check.Equal(t, r.Recover(t.Context(), []lease.Lease{kept, ended}), nil)
+	go r.Run(t.Context())
+	_, err := r.Inventory()
+	check.Says(t, err, "2 exports are not back", "cannot assign requested address")
+	check.OK(t, r.Teardown(t.Context(), ended))
+
+	shell(t, add)
+	check.Eventually(t, "the target is ready", func() bool { _, err := r.Inventory(); return err == nil })
+	open(t, kept)
+	check.Equal(t, shell(t, "find "+configfs+" -name '*"+ended.ID.String()+"'"), "")
+}
+
+func TestKernelTLSPortTakesOnlyTheKey(t *testing.T) {
+	r := newRig(t, "127.0.0.1:4506")
+	r.params.TLS = true
+	l, err := r.lease(t)
+	check.OK(t, err)
+	plain := *l.Binding.NVMe
+	plain.TLSKey = nil
+	_, err = Connect(t.Context(), plain, time.Second)
+	check.Says(t, err, "connect over tcp")
+
+	open(t, l)
+	if key := shell(t, "cat "+controllers(plain.NQN)[0]+"/tls_key"); key == "" {
+		t.Error("the controller has no TLS key")
+	}
+}
+
+func TestKernelDisconnectSucceedsOnlyOnceTheControllerIsGone(t *testing.T) {
+	l, _ := newRig(t, "127.0.0.1:4507").attach(t)
+	nqn := l.Binding.NVMe.NQN
+	attribute := controllers(nqn)[0] + "/delete_controller"
+	shell(t, "mount --bind /dev/null "+attribute) // Writes now succeed, and do nothing.
+	ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+	defer cancel()
+	err := Disconnect(ctx, nqn)
+	shell(t, "umount "+attribute)
+	check.Says(t, err, "is still there")
+	check.Equal(t, Attached()[nqn], true)
+
+	check.OK(t, Disconnect(t.Context(), nqn))
+	check.Equal(t, Attached()[nqn], false)
+}
+
 func TestKernelLeavesAForeignPortAlone(t *testing.T) {
-	r := newRig(t, 4504)
+	r := newRig(t, "127.0.0.1:4504")
 	foreign := export{Binding: wire.NVMeBinding{NQN: "nqn.2026-01.org.example:foreign", Port: 4504}}
 	check.OK(t, ensure(foreign.subsystem()))
 	check.OK(t, ensure(foreign.port(), attr{"addr_trtype", "tcp"}, attr{"addr_adrfam", "ipv4"}, attr{"addr_traddr", "127.0.0.1"}, attr{"addr_trsvcid", "4504"}))

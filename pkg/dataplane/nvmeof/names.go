@@ -19,8 +19,13 @@ const (
 func subsystemNQN(id wire.LeaseID) string { return nqnPrefix + "lease:" + id.String() }
 func hostNQN(id wire.LeaseID) string      { return nqnPrefix + "host:" + id.String() }
 
-// This is narrower than NVMe allows, because the kernel's connect string has no quoting.
-var safeNQN = regexp.MustCompile(`^nqn\.\d{4}-\d{2}\.[A-Za-z0-9.:_-]{1,211}$`)
+const maxNQN = 223
+
+// An NQN is a month, a reversed domain name and an optional suffix. NVMe allows any
+// UTF-8 in the suffix, but the kernel's connect string has no quoting.
+var nqnSyntax = regexp.MustCompile(`^nqn\.\d{4}-(0[1-9]|1[0-2])(\.[A-Za-z0-9]([A-Za-z0-9-]*[A-Za-z0-9])?)+(:[\w.:-]+)?$`)
+
+func validNQN(nqn string) bool { return len(nqn) <= maxNQN && nqnSyntax.MatchString(nqn) }
 
 // chapSecret writes a key in the DH-HMAC-CHAP secret representation, untransformed.
 func chapSecret(key [32]byte) string {

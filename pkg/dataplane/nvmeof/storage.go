@@ -1,207 +1,252 @@
 package nvmeof
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"io/fs"
 	"maps"
 	"math"
 	"os"
-	"path/filepath"
 	"slices"
-	"strings"
 	"sync"
+	"time"
 
-	"golang.org/x/sys/unix"
-
-	"fabricbios.io/fabricbios/internal/atomicfile"
 	"fabricbios.io/fabricbios/pkg/wire"
 )
 
-// A pool is a directory with these files for each volume. Names have no dots.
 const (
-	imageSuffix = ".img"
-	// The blank mark exists until the first filesystem is made. A volume that was
-	// copied in or restored without it is therefore never formatted.
-	blankSuffix   = ".blank"
-	partialSuffix = ".partial"
-
 	blockSize = 4096
+	// Measuring a directory walks every extent in it, so a report lasts this long, or until a change.
+	reportLife = time.Minute
 )
 
-// Storage is a provider's pools of file-backed volumes.
-type Storage struct {
-	dirs    map[string]string
-	reserve uint64
-	// mu makes a check of free space and its use one step. Pools may share a filesystem.
-	mu sync.Mutex
+// A pool keeps images. Its callers have checked the names, and make one change at a
+// time. A change is durable, and a crash leaves the whole of it or nothing.
+type pool interface {
+	volumes() ([]string, error)
+	// stat fails with wire.NotFound only if the pool can be read.
+	stat(imageID) (image, error)
+	// free is what is left once every volume has been written from end to end.
+	free() (uint64, error)
+	// create makes a volume that reads as zeros and has the blank mark.
+	create(name string, size uint64) error
+	// clone copies an image as it is at one instant, and pads it with zeros.
+	clone(from, to imageID, size uint64) error
+	grow(name string, size uint64) error
+	unmark(name string) error
+	remove(imageID) error
+	// device is the path that nvmet opens, once activate has returned.
+	device(name string) string
+	activate(name string) error
 }
 
-// OpenStorage opens pools, given as name and directory. They leave reserve bytes of
-// their filesystems free, for the lease store among others.
+// An imageID names a volume or a snapshot within its pool.
+type imageID = wire.Source
+
+type image struct {
+	size uint64
+	// blank is set until the first filesystem is made. A volume that was copied in
+	// or restored without the mark is therefore never formatted.
+	blank bool
+	made  time.Time
+}
+
+func notFound(id imageID) error {
+	if id.Snapshot {
+		return wire.Errorf(wire.NotFound, "no snapshot %q", id.Name)
+	}
+	return wire.Errorf(wire.NotFound, "no volume %q", id.Name)
+}
+
+// Storage is a provider's pools. None is overcommitted, so a volume that exists
+// never runs out of space.
+type Storage struct {
+	pools map[string]pool
+	// mu makes a check of free space and its use one step. Pools may share a filesystem.
+	mu sync.Mutex
+
+	reportMu sync.Mutex
+	report   []wire.Pool
+	staleAt  time.Time
+}
+
+// OpenStorage opens pools of files, given as name and directory. They leave reserve
+// bytes of their filesystems free, for the lease store among others.
 func OpenStorage(dirs map[string]string, reserve uint64) (*Storage, error) {
+	s := &Storage{pools: map[string]pool{}}
 	for name, dir := range dirs {
 		if _, err := os.ReadDir(dir); err != nil {
 			return nil, wire.Errorf(wire.Invalid, "directory of pool %q: %w", name, err)
 		}
+		s.pools[name] = directory{dir, reserve}
 	}
-	return &Storage{dirs: dirs, reserve: reserve}, nil
+	return s, nil
 }
 
-// path returns a volume's path, less the suffix.
-func (s *Storage) path(name wire.VolumeName) (string, error) {
+func (s *Storage) pool(name wire.VolumeName) (pool, error) {
 	if err := name.Validate(); err != nil {
-		return "", err
+		return nil, err
 	}
-	dir, ok := s.dirs[name.Pool]
+	p, ok := s.pools[name.Pool]
 	if !ok {
-		return "", wire.Errorf(wire.Invalid, "no pool %q; this provider has %q", name.Pool, slices.Sorted(maps.Keys(s.dirs)))
+		return nil, wire.Errorf(wire.Invalid, "no pool %q; this provider has %q", name.Pool, slices.Sorted(maps.Keys(s.pools)))
 	}
-	return filepath.Join(dir, name.Name), nil
+	return p, nil
+}
+
+func (s *Storage) change(name wire.VolumeName, fn func(pool) error) error {
+	p, err := s.pool(name)
+	if err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	defer s.expireReport()
+	return fn(p)
+}
+
+func (s *Storage) expireReport() {
+	s.reportMu.Lock()
+	defer s.reportMu.Unlock()
+	s.staleAt = time.Time{}
+}
+
+// add runs fn unless the image exists.
+func (s *Storage) add(name wire.VolumeName, id imageID, fn func(pool) error) error {
+	return s.change(name, func(p pool) error {
+		if _, err := p.stat(id); !errors.Is(err, wire.NotFound) {
+			return err
+		}
+		return fn(p)
+	})
+}
+
+func checkRoom(p pool, name wire.VolumeName, need uint64) error {
+	free, err := p.free()
+	if err == nil && need > free {
+		return wire.Errorf(wire.Exhausted, "pool %q has %d bytes free, and %q needs %d", name.Pool, free, name.Name, need)
+	}
+	return err
+}
+
+func checkSize(size uint64) error {
+	if size == 0 || size%blockSize != 0 || size > math.MaxInt64 {
+		return wire.Errorf(wire.Invalid, "size is %d; want a positive multiple of %d", size, blockSize)
+	}
+	return nil
 }
 
 // Pools reports the space left in each pool. One that cannot be read has none.
 func (s *Storage) Pools() []wire.Pool {
-	var pools []wire.Pool
-	for _, name := range slices.Sorted(maps.Keys(s.dirs)) {
-		free, _ := s.free(name)
-		pools = append(pools, wire.Pool{Name: name, Free: free})
+	s.reportMu.Lock()
+	defer s.reportMu.Unlock()
+	if time.Now().Before(s.staleAt) {
+		return slices.Clone(s.report)
 	}
-	return pools
-}
-
-// free counts as used the holes that discards have punched in volumes, since
-// their owners may fill them again.
-func (s *Storage) free(pool string) (uint64, error) {
-	var fsStat unix.Statfs_t
-	if err := unix.Statfs(s.dirs[pool], &fsStat); err != nil {
-		return 0, &fs.PathError{Op: "statfs", Path: s.dirs[pool], Err: err}
-	}
-	volumes, err := s.volumesIn(pool)
-	if err != nil {
-		return 0, err
-	}
-	promised := s.reserve
-	for _, v := range volumes {
-		var stat unix.Stat_t
-		if unix.Stat(filepath.Join(s.dirs[pool], v.Name+imageSuffix), &stat) == nil {
-			promised += uint64(max(0, stat.Size-stat.Blocks*512))
+	s.report, s.staleAt = nil, time.Now().Add(reportLife)
+	for _, name := range slices.Sorted(maps.Keys(s.pools)) {
+		free, err := s.pools[name].free()
+		p := wire.Pool{Name: name, Free: free}
+		if err != nil {
+			p.Unavailable, s.staleAt = err.Error(), time.Time{}
 		}
+		s.report = append(s.report, p)
 	}
-	available := fsStat.Bavail * uint64(fsStat.Bsize)
-	return available - min(available, promised), nil
-}
-
-func (s *Storage) volumesIn(pool string) ([]wire.VolumeName, error) {
-	entries, err := os.ReadDir(s.dirs[pool])
-	var volumes []wire.VolumeName
-	for _, entry := range entries {
-		name, ok := strings.CutSuffix(entry.Name(), imageSuffix)
-		if v := (wire.VolumeName{Pool: pool, Name: name}); ok && v.Validate() == nil {
-			volumes = append(volumes, v)
-		}
-	}
-	return volumes, err
+	return slices.Clone(s.report)
 }
 
 // Stat describes a volume.
 func (s *Storage) Stat(name wire.VolumeName) (wire.Volume, error) {
-	path, err := s.path(name)
+	p, err := s.pool(name)
 	if err != nil {
 		return wire.Volume{}, err
 	}
-	image, err := os.Stat(path + imageSuffix)
-	if errors.Is(err, fs.ErrNotExist) {
-		return wire.Volume{}, wire.Errorf(wire.NotFound, "no volume %q in pool %q", name.Name, name.Pool)
-	}
+	i, err := p.stat(imageID{Name: name.Name})
 	if err != nil {
 		return wire.Volume{}, err
 	}
-	_, err = os.Stat(path + blankSuffix)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return wire.Volume{}, err
-	}
-	return wire.Volume{Name: name, Size: uint64(image.Size()), Formatted: err != nil}, nil
+	return wire.Volume{Name: name, Size: i.size, Formatted: !i.blank}, nil
 }
 
-// Create makes a volume that reads as zeros, with all of its space allocated. If
-// the volume exists, Create returns it as it is, whatever its size.
-func (s *Storage) Create(_ context.Context, name wire.VolumeName, size uint64) (wire.Volume, error) {
-	path, err := s.path(name)
+func (s *Storage) statAfter(name wire.VolumeName, err error) (wire.Volume, error) {
 	if err != nil {
 		return wire.Volume{}, err
-	}
-	if size == 0 || size%blockSize != 0 || size > math.MaxInt64 {
-		return wire.Volume{}, wire.Errorf(wire.Invalid, "size is %d; want a positive multiple of %d", size, blockSize)
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if v, err := s.Stat(name); !errors.Is(err, wire.NotFound) {
-		return v, err
-	}
-	if err := removeIfPresent(path + partialSuffix); err != nil {
-		return wire.Volume{}, err
-	}
-	free, err := s.free(name.Pool)
-	if err != nil {
-		return wire.Volume{}, err
-	}
-	if size > free {
-		return wire.Volume{}, wire.Errorf(wire.Exhausted, "pool %q has %d bytes free, and the volume needs %d", name.Pool, free, size)
-	}
-	if err := allocate(path, size); err != nil {
-		return wire.Volume{}, errors.Join(err, removeIfPresent(path+partialSuffix))
 	}
 	return s.Stat(name)
 }
 
-func allocate(path string, size uint64) error {
-	f, err := os.OpenFile(path+partialSuffix, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
-	if err != nil {
+// Create makes a volume that reads as zeros. If the volume exists, Create returns
+// it as it is, whatever its size.
+func (s *Storage) Create(_ context.Context, name wire.VolumeName, size uint64) (wire.Volume, error) {
+	return s.statAfter(name, s.add(name, imageID{Name: name.Name}, func(p pool) error {
+		if err := cmp.Or(checkSize(size), checkRoom(p, name, size)); err != nil {
+			return err
+		}
+		return p.create(name.Name, size)
+	}))
+}
+
+// Grow makes a volume at least as large as size. A host sees that at its next scan.
+func (s *Storage) Grow(name wire.VolumeName, size uint64) (wire.Volume, error) {
+	return s.statAfter(name, s.change(name, func(p pool) error {
+		i, err := p.stat(imageID{Name: name.Name})
+		if err != nil || i.size >= size {
+			return err
+		}
+		if err := cmp.Or(checkSize(size), checkRoom(p, name, size-i.size)); err != nil {
+			return err
+		}
+		return p.grow(name.Name, size)
+	}))
+}
+
+// Clone makes a volume from another or from a snapshot, unless the volume exists.
+func (s *Storage) Clone(r wire.CloneRequest) (wire.Volume, error) {
+	return s.statAfter(r.Name, s.clone(r, imageID{Name: r.Name.Name}))
+}
+
+// Snapshot takes a snapshot, or returns the one of that name.
+func (s *Storage) Snapshot(r wire.SnapshotRequest) (wire.Snapshot, error) {
+	id := imageID{Name: r.Name.Name, Snapshot: true}
+	if err := s.clone(wire.CloneRequest{Name: r.Name, Source: wire.Source{Name: r.Volume}}, id); err != nil {
+		return wire.Snapshot{}, err
+	}
+	i, err := s.pools[r.Name.Pool].stat(id)
+	return wire.Snapshot{Name: r.Name, Size: i.size, TakenAt: i.made}, err
+}
+
+// clone needs room for the whole copy, since the two may come to share nothing.
+func (s *Storage) clone(r wire.CloneRequest, to imageID) error {
+	if err := wire.ValidateLabel("source", r.Source.Name); err != nil {
 		return err
 	}
-	err = os.NewSyscallError("fallocate", unix.Fallocate(int(f.Fd()), 0, 0, int64(size)))
-	if errors.Is(err, unix.ENOSPC) {
-		err = wire.Errorf(wire.Exhausted, "%w", err)
-	}
-	if err := errors.Join(err, f.Sync(), f.Close()); err != nil {
-		return err
-	}
-	if err := atomicfile.Write(path+blankSuffix, nil, 0o600); err != nil {
-		return err
-	}
-	if err := os.Rename(path+partialSuffix, path+imageSuffix); err != nil {
-		return err
-	}
-	return atomicfile.SyncDir(filepath.Dir(path))
+	return s.add(r.Name, to, func(p pool) error {
+		source, err := p.stat(r.Source)
+		if err != nil {
+			return err
+		}
+		if r.Limit != 0 && source.size > r.Limit {
+			return wire.Errorf(wire.TooLarge, "the source has %d bytes, and the limit is %d", source.size, r.Limit)
+		}
+		size := max(r.Size, source.size)
+		if err := cmp.Or(checkSize(size), checkRoom(p, r.Name, size)); err != nil {
+			return err
+		}
+		return p.clone(r.Source, to, size)
+	})
 }
 
 // MarkFormatted durably removes a volume's blank mark.
-func (s *Storage) MarkFormatted(name wire.VolumeName) error { return s.remove(name, blankSuffix) }
+func (s *Storage) MarkFormatted(name wire.VolumeName) error {
+	return s.change(name, func(p pool) error { return p.unmark(name.Name) })
+}
 
 // Delete removes a volume and its data. A volume that does not exist is no error.
 func (s *Storage) Delete(name wire.VolumeName) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.remove(name, blankSuffix, partialSuffix, imageSuffix)
+	return s.change(name, func(p pool) error { return p.remove(imageID{Name: name.Name}) })
 }
 
-func (s *Storage) remove(name wire.VolumeName, suffixes ...string) error {
-	path, err := s.path(name)
-	if err != nil {
-		return err
-	}
-	for _, suffix := range suffixes {
-		if err := removeIfPresent(path + suffix); err != nil {
-			return err
-		}
-	}
-	return atomicfile.SyncDir(filepath.Dir(path))
-}
-
-func removeIfPresent(path string) error {
-	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	return nil
+// DeleteSnapshot is Delete for a snapshot.
+func (s *Storage) DeleteSnapshot(name wire.VolumeName) error {
+	return s.change(name, func(p pool) error { return p.remove(imageID{Name: name.Name, Snapshot: true}) })
 }

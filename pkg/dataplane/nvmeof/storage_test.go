@@ -4,7 +4,9 @@ import (
 	"math"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -19,9 +21,14 @@ func newStorage(t *testing.T, reserve uint64) *Storage {
 	return s
 }
 
+func dirOf(s *Storage) string {
+	d, _ := s.pools["default"].(directory)
+	return d.dir
+}
+
 func TestVolumeLife(t *testing.T) {
 	s, name := newStorage(t, 0), wire.VolumeName{Pool: "default", Name: "v"}
-	image := filepath.Join(s.dirs["default"], "v.img")
+	image := filepath.Join(dirOf(s), "v.img")
 	create := func(size uint64) wire.Volume {
 		v, err := s.Create(t.Context(), name, size)
 		check.OK(t, err)
@@ -36,7 +43,7 @@ func TestVolumeLife(t *testing.T) {
 	for range 2 {
 		check.OK(t, s.Delete(name))
 	}
-	left, err := list(s.dirs["default"])
+	left, err := list(dirOf(s))
 	check.OK(t, err)
 	check.Equal(t, left, nil)
 
@@ -48,7 +55,7 @@ func TestVolumeLife(t *testing.T) {
 
 func TestACopiedInVolumeCountsAsFormatted(t *testing.T) {
 	s := newStorage(t, 0)
-	check.OK(t, os.WriteFile(filepath.Join(s.dirs["default"], "restored.img"), make([]byte, blockSize), 0o600))
+	check.OK(t, os.WriteFile(filepath.Join(dirOf(s), "restored.img"), make([]byte, blockSize), 0o600))
 	v, err := s.Stat(wire.VolumeName{Pool: "default", Name: "restored"})
 	check.OK(t, err)
 	check.Equal(t, v.Formatted, true)
@@ -61,8 +68,8 @@ func TestPoolKeepsItsReserveAndItsPromises(t *testing.T) {
 
 	s := newStorage(t, 0)
 	var fs unix.Statfs_t
-	check.OK(t, unix.Statfs(s.dirs["default"], &fs))
-	sparse := filepath.Join(s.dirs["default"], "sparse.img")
+	check.OK(t, unix.Statfs(dirOf(s), &fs))
+	sparse := filepath.Join(dirOf(s), "sparse.img")
 	check.OK(t, os.WriteFile(sparse, nil, 0o600))
 	check.OK(t, os.Truncate(sparse, int64(fs.Blocks)*fs.Bsize))
 	_, err = s.Create(t.Context(), name, blockSize)
@@ -75,6 +82,49 @@ func TestNamesNeverReachAPath(t *testing.T) {
 		_, err := s.Create(t.Context(), name, blockSize)
 		check.Is(t, err, wire.Invalid)
 		check.Is(t, s.Delete(name), wire.Invalid)
+		check.Is(t, s.DeleteSnapshot(name), wire.Invalid)
+		_, err = s.Grow(name, blockSize)
+		check.Is(t, err, wire.Invalid)
+	}
+	_, err := s.Clone(wire.CloneRequest{Name: wire.VolumeName{Pool: "default", Name: "v"}, Source: wire.Source{Name: "../v"}})
+	check.Is(t, err, wire.Invalid)
+	for _, lvmThin := range []string{"thin", "--yes/thin", "vg/-f", "vg/a b", "/dev/vg/thin"} {
+		check.Says(t, s.AddThinPool("thin", lvmThin, []string{"lvm"}), "lvmThin", "vg0/thin")
+	}
+}
+
+func TestAPoolThatIsGoneDeletesNothingAndSaysWhy(t *testing.T) {
+	s := newStorage(t, 0)
+	check.OK(t, s.AddThinPool("thin", "vg/thin", []string{"false"}))
+	check.OK(t, os.Remove(dirOf(s)))
+	for _, pool := range s.Pools() {
+		name := wire.VolumeName{Pool: pool.Name, Name: "v"}
+		_, err := s.Stat(name)
+		check.Equal(t, []any{pool.Free, pool.Unavailable != "", wire.StatusOf(err), wire.StatusOf(s.Delete(name))}, []any{uint64(0), true, wire.Internal, wire.Internal})
+	}
+}
+
+func TestFiemapMatchesTheKernelsHeader(t *testing.T) {
+	check.Header(t, "linux/fiemap.h", map[string]uintptr{
+		"FIEMAP_EXTENT_SHARED": extentShared, "sizeof(struct fiemap_extent)": unsafe.Sizeof(extent{}),
+		"sizeof(struct fiemap)": unsafe.Offsetof(fiemap{}.extents), "offsetof(struct fiemap, fm_extent_count)": unsafe.Offsetof(fiemap{}.count),
+		"offsetof(struct fiemap_extent, fe_flags)": unsafe.Offsetof(extent{}.flags), "offsetof(struct fiemap_extent, fe_length)": unsafe.Offsetof(extent{}.length),
+	})
+}
+
+func TestNQNs(t *testing.T) {
+	for nqn, want := range map[string]bool{
+		"nqn.2014-08.org.nvmexpress:uuid:f81d4fae-7dec-11d0-a765-00a0c91e6bf6": true,
+		"nqn.2014-08.org.nvmexpress.discovery":                                 true,
+
+		"nqn.2026-01.a:" + strings.Repeat("x", 209): true,
+		"nqn.2026-01.a:" + strings.Repeat("x", 210): false,
+
+		"nqn.2026-13.org.example:a": false, "nqn.2026-01.:a": false, "nqn.2026-01.org..example:a": false, "iqn.2026-01.org.example:a": false,
+	} {
+		if validNQN(nqn) != want {
+			t.Errorf("validNQN(%q) is not %t", nqn, want)
+		}
 	}
 }
 

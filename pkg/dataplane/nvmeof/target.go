@@ -1,12 +1,14 @@
-// Package nvmeof leases volumes over NVMe/TCP: the pools and the kernel target on
-// a provider, and the connection on a holder.
+// Package nvmeof leases volumes over NVMe/TCP and NVMe/RDMA: the pools and the kernel
+// target on a provider, and the connection on a holder.
 package nvmeof
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"math"
 	"net/netip"
 	"os"
 	"time"
@@ -24,15 +26,21 @@ const stallTimeout = 15 * time.Second
 type TargetConfig struct {
 	Provider string
 	Storage  *Storage
-	// Listen is where hosts connect. Its port is also the ID of our port in configfs.
+	// Listen is where hosts connect over plain TCP. TLS takes the next port number and
+	// RDMA the one after. Each number is also the ID of that port in configfs.
 	Listen netip.AddrPort
 	// Helper is the command line of a process that calls RunHelper.
 	Helper []string
+	// RDMAAddress is where hosts connect over RDMA, if not at the address of Listen.
+	RDMAAddress netip.Addr
 }
 
 // A Target serves the resources volume/POOL/NAME. Each lease has its own
 // subsystem, its own host NQN and its own keys. Its intent is its export.
-type Target struct{ cfg TargetConfig }
+type Target struct {
+	cfg     TargetConfig
+	backlog backlog
+}
 
 // An export is everything that configfs needs for one lease.
 type export struct {
@@ -41,7 +49,9 @@ type export struct {
 }
 
 // NewTarget returns a target. It touches configfs only for a lease.
-func NewTarget(cfg TargetConfig) *Target { return &Target{cfg} }
+func NewTarget(cfg TargetConfig) *Target {
+	return &Target{cfg: cfg, backlog: backlog{turn: make(chan struct{}, 1), leases: map[wire.LeaseID]lease.Lease{}}}
+}
 
 // NodeLocal implements lease.Transport.
 func (*Target) NodeLocal() bool { return false }
@@ -60,18 +70,26 @@ func volumeResource(v wire.Volume) wire.Resource {
 // Inventory implements lease.Transport.
 func (t *Target) Inventory() ([]wire.Resource, error) {
 	var resources []wire.Resource
-	for pool := range t.cfg.Storage.dirs {
-		names, err := t.cfg.Storage.volumesIn(pool)
+	for name, p := range t.cfg.Storage.pools {
+		volumes, err := p.volumes()
 		if err != nil {
-			resources = append(resources, wire.Resource{ID: wire.KindVolume.Resource(pool), Type: wire.TypeBlock, Unavailable: err.Error()})
+			resources = append(resources, wire.Resource{ID: wire.KindVolume.Resource(name), Type: wire.TypeBlock, Unavailable: err.Error()})
 		}
-		for _, name := range names {
-			if v, err := t.cfg.Storage.Stat(name); err == nil { // Otherwise it has just been deleted.
+		for _, volume := range volumes {
+			if v, err := t.cfg.Storage.Stat(wire.VolumeName{Pool: name, Name: volume}); err == nil { // Otherwise it has just been deleted.
 				resources = append(resources, volumeResource(v))
 			}
 		}
 	}
-	return resources, available()
+	return resources, cmp.Or(available(), t.backlog.err())
+}
+
+func (t *Target) activate(id wire.ResourceID) error {
+	v, err := t.volume(id)
+	if err != nil {
+		return err
+	}
+	return t.cfg.Storage.pools[v.Name.Pool].activate(v.Name.Name)
 }
 
 func (t *Target) volume(id wire.ResourceID) (wire.Volume, error) {
@@ -92,24 +110,43 @@ func (t *Target) Resolve(id wire.ResourceID) ([]wire.Resource, error) {
 }
 
 // Prepare implements lease.Transport.
-func (t *Target) Prepare(_ context.Context, l lease.Lease, _ wire.Params) ([]byte, error) {
+func (t *Target) Prepare(_ context.Context, l lease.Lease, params wire.Params) ([]byte, error) {
+	want := *cmp.Or(params.NVMe, new(wire.NVMeParams))
+	listen, listenErr := t.listenFor(want)
 	v, err := t.volume(l.Resource)
-	if err = errors.Join(err, available()); err != nil {
-		return nil, err
-	}
-	path, err := t.cfg.Storage.path(v.Name)
-	if err != nil {
+	if err = errors.Join(err, listenErr, available()); err != nil {
 		return nil, err
 	}
 	handle := wire.VolumeHandle{Provider: t.cfg.Provider, Volume: v.Name}
-	e := export{Image: path + imageSuffix, Binding: wire.NVMeBinding{
+	e := export{Image: t.cfg.Storage.pools[v.Name.Pool].device(v.Name.Name), Binding: wire.NVMeBinding{
 		NQN: subsystemNQN(l.ID), HostNQN: hostNQN(l.ID), HostID: l.ID,
-		Transport: wire.NVMeTCP, Address: t.cfg.Listen.Addr().String(), Port: t.cfg.Listen.Port(),
+		Transport: want.Transport, Address: listen.Addr().String(), Port: listen.Port(),
 		UUID: uuid.NewSHA1(uuid.NameSpaceURL, []byte("fabricbios://volume/"+handle.String())),
 	}}
 	rand.Read(e.Binding.HostKey[:])
 	rand.Read(e.Binding.ControllerKey[:])
+	if want.TLS {
+		e.Binding.TLSKey = new([32]byte)
+		rand.Read(e.Binding.TLSKey[:])
+	}
 	return wire.Marshal(e)
+}
+
+func (t *Target) listenFor(want wire.NVMeParams) (netip.AddrPort, error) {
+	address, port := t.cfg.Listen.Addr(), int(t.cfg.Listen.Port())
+	switch want {
+	case wire.NVMeParams{Transport: wire.NVMeTCP}:
+	case wire.NVMeParams{Transport: wire.NVMeTCP, TLS: true}:
+		port++
+	case wire.NVMeParams{Transport: wire.NVMeRDMA}:
+		address, port = cmp.Or(t.cfg.RDMAAddress, address), port+2
+	default:
+		return netip.AddrPort{}, wire.Errorf(wire.Unsupported, "transport %s with TLS %t", want.Transport, want.TLS)
+	}
+	if port > math.MaxUint16 {
+		return netip.AddrPort{}, wire.Errorf(wire.Unsupported, "TLS and RDMA take the two numbers after nvme.port, which is %d", t.cfg.Listen.Port())
+	}
+	return netip.AddrPortFrom(address, uint16(port)), nil
 }
 
 // Bind implements lease.Transport.
@@ -118,12 +155,23 @@ func (t *Target) Bind(ctx context.Context, l lease.Lease, _ wire.Params) (wire.B
 	if err := wire.Unmarshal(l.Intent, &e); err != nil {
 		return wire.Binding{}, err
 	}
+	if err := t.activate(l.Resource); err != nil {
+		return wire.Binding{}, err
+	}
+	t.restore(ctx) // Or this export could open the port to hosts whose subsystems are not on it.
 	return wire.Binding{NVMe: &e.Binding}, t.run(ctx, stepExport, l)[0]
 }
 
 // Teardown implements lease.Transport.
 func (t *Target) Teardown(ctx context.Context, l lease.Lease) error {
-	return t.run(ctx, stepRemove, l)[0]
+	return t.end(ctx, stepRemove, l)
+}
+
+func (t *Target) end(ctx context.Context, s step, l lease.Lease) error {
+	if err := t.backlog.drop(ctx, l); err != nil {
+		return err
+	}
+	return t.run(ctx, s, l)[0]
 }
 
 // Fence cuts the host off and leaves the subsystem for an operator to look at. If
@@ -132,30 +180,11 @@ func (t *Target) Fence(ctx context.Context, l lease.Lease) lease.Isolation {
 	ctx, cancel := context.WithTimeout(ctx, stallTimeout)
 	defer cancel()
 	done := make(chan error, 1)
-	go func() { done <- t.run(ctx, stepCutOff, l)[0] }()
+	go func() { done <- t.end(ctx, stepCutOff, l) }()
 	select {
 	case err := <-done:
 		return lease.Isolation{CutOff: err == nil, WholeKind: err != nil && ctx.Err() != nil}
 	case <-ctx.Done():
 		return lease.Isolation{WholeKind: true}
 	}
-}
-
-// Recover checks the exports of this boot, and rebuilds those of an earlier one.
-func (t *Target) Recover(ctx context.Context, leases []lease.Lease) map[wire.LeaseID]error {
-	batches := map[step][]lease.Lease{}
-	for _, l := range leases {
-		s := stepCheck
-		if l.EarlierBoot {
-			s = stepExport
-		}
-		batches[s] = append(batches[s], l)
-	}
-	lost := map[wire.LeaseID]error{}
-	for s, batch := range batches {
-		for i, err := range t.run(ctx, s, batch...) {
-			lost[batch[i].ID] = err
-		}
-	}
-	return lost
 }

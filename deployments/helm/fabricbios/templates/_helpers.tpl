@@ -85,3 +85,21 @@ env:
 - {name: modules, hostPath: {path: /lib/modules}}
 - {name: netns, hostPath: {path: /var/run/netns, type: DirectoryOrCreate}}
 {{- end }}
+
+{{/* Empty unless the snapshotter runs. */}}
+{{- define "fabricbios.snapshots" -}}
+{{- if .Capabilities.APIVersions.Has "snapshot.storage.k8s.io/v1" }}{{ .Values.snapshotterImage }}{{ end }}
+{{- end }}
+
+{{/* What each CSI sidecar has. Takes the root, the name and the image. */}}
+{{- define "fabricbios.sidecar" -}}
+name: {{ index . 1 }}
+image: {{ index . 2 | quote }}
+imagePullPolicy: {{ (index . 0).Values.imagePullPolicy }}
+command: [/{{ index . 1 }}]
+securityContext: *confined
+resources:
+  requests: {cpu: 10m, memory: 32Mi}
+volumeMounts:
+  - {name: csi, mountPath: /csi}
+{{- end }}

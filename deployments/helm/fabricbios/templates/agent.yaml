@@ -10,6 +10,8 @@ metadata:
   name: fabricbios-agent
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+  # For its zone.
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

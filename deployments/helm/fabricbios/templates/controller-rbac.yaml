@@ -12,11 +12,20 @@ rules:
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, delete]}
   - {apiGroups: [""], resources: [events], verbs: [create, patch]}
-  # Of the rest, all but reading PersistentVolumes is for csi-provisioner.
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+  # Of the rest, all but reading PersistentVolumes is for the CSI sidecars.
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, update]}
-  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes], verbs: [get, list, watch]}
+  {{- if .Values.resizerImage }}
+  - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
+  - {apiGroups: [storage.k8s.io], resources: [volumeattributesclasses], verbs: [get, list, watch]}
+  {{- end }}
+  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots], verbs: [get, list, watch, update]}
+  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotclasses, volumesnapshotcontents], verbs: [get, list, watch]}
+  {{- if include "fabricbios.snapshots" . }}
+  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents, volumesnapshotcontents/status], verbs: [update, patch]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -36,8 +45,12 @@ rules:
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [fabricbios-ca], verbs: [get]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [fabricbios-ca], verbs: [update]}
-  # One ConfigMap records the provider of each volume.
+  # A ConfigMap records each volume, snapshot, invitation and outside provider.
   - {apiGroups: [""], resources: [configmaps], verbs: [get, create, delete]}
+  {{- if .Values.storageCapacity }}
+  - {apiGroups: [storage.k8s.io], resources: [csistoragecapacities], verbs: [get, list, watch, create, update, patch, delete]}
+  - {apiGroups: [apps], resources: [replicasets], verbs: [get]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

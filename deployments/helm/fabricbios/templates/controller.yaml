@@ -10,6 +10,9 @@ spec:
   publishNotReadyAddresses: true
   ports:
     - {name: control, port: 7412, targetPort: control, protocol: UDP}
+  {{- with .Values.controller.service }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -42,6 +45,7 @@ spec:
             - --listen=:{{ .Values.controller.port }}
             - --namespace={{ .Release.Namespace }}
             - --classes=/etc/fabricbios/config/classes.yaml
+            - {{ printf "--failover-delay=%v" (.Values.controller.failoverDelay | default "6s") | quote }}
             - --log-level={{ .Values.logLevel }}
           securityContext: &confined
             allowPrivilegeEscalation: false
@@ -56,16 +60,27 @@ spec:
             - {name: config, mountPath: /etc/fabricbios/config, readOnly: true}
             - {name: state, mountPath: /run/fabricbios-controller}
             - {name: csi, mountPath: /csi}
-        - name: csi-provisioner
-          image: {{ .Values.provisionerImage | quote }}
-          imagePullPolicy: {{ .Values.imagePullPolicy }}
-          command: [/csi-provisioner]
-          args: [--csi-address=/csi/csi.sock, --timeout=60s, --retry-interval-max=30s, --default-fstype=ext4]
-          securityContext: *confined
-          resources:
-            requests: {cpu: 10m, memory: 32Mi}
-          volumeMounts:
-            - {name: csi, mountPath: /csi}
+        - {{ include "fabricbios.sidecar" (list . "csi-provisioner" .Values.provisionerImage) | indent 10 | trim }}
+          args:
+            - --csi-address=/csi/csi.sock
+            - --timeout=60s
+            - --retry-interval-max=30s
+            - --default-fstype=ext4
+            {{- if .Values.storageCapacity }}
+            - --enable-capacity
+            - --capacity-ownerref-level=2
+          env:
+            - {name: NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            {{- end }}
+        {{- if .Values.resizerImage }}
+        - {{ include "fabricbios.sidecar" (list . "csi-resizer" .Values.resizerImage) | indent 10 | trim }}
+          args: [--csi-address=/csi/csi.sock, --timeout=60s, --retry-interval-max=30s, --handle-volume-inuse-error=false]
+        {{- end }}
+        {{- if include "fabricbios.snapshots" . }}
+        - {{ include "fabricbios.sidecar" (list . "csi-snapshotter" .Values.snapshotterImage) | indent 10 | trim }}
+          args: [--csi-address=/csi/csi.sock, --timeout=60s, --retry-interval-max=30s]
+        {{- end }}
       volumes:
         - {name: config, configMap: {name: fabricbios-config}}
         - {name: state, emptyDir: {medium: Memory}}

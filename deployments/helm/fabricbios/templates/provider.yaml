@@ -32,6 +32,8 @@ spec:
             - --state-dir={{ .Values.stateDir }}/provider
             - --config=/etc/fabricbios/config/provider.yaml
             - --host-root=/proc/1/root
+            # The host's own LVM, with its configuration, its locks and its udev.
+            - --lvm=nsenter --target=1 --mount --ipc -- lvm
             - {{ printf "--gpu-share-mode=%s" (.Values.provider.gpuShareMode | default "exclusive") | quote }}
           {{- include "fabricbios.nodeContainer" . | nindent 10 }}
           ports:
@@ -40,11 +42,15 @@ spec:
             {{- include "fabricbios.nodeMounts" . | nindent 12 }}
             - {name: state, mountPath: {{ printf "%s/provider" .Values.stateDir | quote }}}
             {{- range $i, $pool := .Values.provider.config.pools }}
-            - {name: pool-{{ $i }}, mountPath: {{ required "provider.config.pools needs a directory for each pool" $pool.directory | quote }}}
+            {{- if not (or $pool.lvmThin $pool.providers) }}
+            - {name: pool-{{ $i }}, mountPath: {{ required "provider.config.pools needs a directory or an lvmThin for each pool" $pool.directory | quote }}}
+            {{- end }}
             {{- end }}
       volumes:
         {{- include "fabricbios.nodeVolumes" . | nindent 8 }}
         - {name: state, hostPath: {path: {{ printf "%s/provider" .Values.stateDir | quote }}, type: DirectoryOrCreate}}
         {{- range $i, $pool := .Values.provider.config.pools }}
+        {{- if not (or $pool.lvmThin $pool.providers) }}
         - {name: pool-{{ $i }}, hostPath: {path: {{ $pool.directory | quote }}, type: Directory}}
+        {{- end }}
         {{- end }}

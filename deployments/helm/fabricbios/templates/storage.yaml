@@ -8,6 +8,7 @@ spec:
   # A lease names the pods that it serves.
   podInfoOnMount: true
   fsGroupPolicy: File
+  storageCapacity: {{ .Values.storageCapacity | default false }}
   volumeLifecycleModes: [Persistent]
 {{- with .Values.storageClass }}
 {{- if .name }}
@@ -18,9 +19,19 @@ metadata:
   name: {{ .name | quote }}
 provisioner: nvmeof.fabricbios.io
 reclaimPolicy: {{ .reclaimPolicy }}
+allowVolumeExpansion: true
 parameters:
   {{- range $key, $value := .parameters }}
   {{ $key | quote }}: {{ $value | quote }}
   {{- end }}
+{{- if include "fabricbios.snapshots" $ }}
+---
+apiVersion: snapshot.storage.k8s.io/v1
+kind: VolumeSnapshotClass
+metadata:
+  name: {{ .name | quote }}
+driver: nvmeof.fabricbios.io
+deletionPolicy: {{ .reclaimPolicy }}
+{{- end }}
 {{- end }}
 {{- end }}

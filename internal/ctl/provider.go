@@ -1,0 +1,29 @@
+package ctl
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"fabricbios.io/fabricbios/pkg/control"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+func (o *options) providerCommand() *cobra.Command {
+	return group("provider", "Add providers from outside the cluster",
+		o.command("invite NAME", "Print a token with which a machine joins, once, within an hour", (*fabric).invite))
+}
+
+func (f *fabric) invite(ctx context.Context, args []string) error {
+	invitation, err := control.Call(ctx, f.client, f.server, wire.ProviderInvite, wire.InviteRequest{Name: strings.ToLower(strings.TrimSpace(args[0]))})
+	switch {
+	case err != nil:
+	case f.json:
+		err = f.show(invitation)
+	default:
+		_, err = fmt.Fprintln(f.out, invitation.Token)
+	}
+	return err
+}
