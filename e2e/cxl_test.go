@@ -81,9 +81,7 @@ func TestCXL(t *testing.T) {
 }
 
 func TestStuckCXLHolder(t *testing.T) {
-	if testing.Short() {
-		t.Skip("slow")
-	}
+	slow(t)
 	s := newScene(t)
 	makeCXLRegion(t)
 	thaw := freezeFilesystem(t)

@@ -105,9 +105,7 @@ func TestDeviceLifecycle(t *testing.T) {
 }
 
 func TestDevicesExpire(t *testing.T) {
-	if testing.Short() {
-		t.Skip("slow")
-	}
+	slow(t)
 	s := newScene(t)
 	loadGPUDriver(t)
 	makeCXLRegion(t)
@@ -125,9 +123,7 @@ func TestDevicesExpire(t *testing.T) {
 }
 
 func TestReboot(t *testing.T) {
-	if testing.Short() {
-		t.Skip("slow")
-	}
+	slow(t)
 	s := newScene(t)
 	loadGPUDriver(t)
 	makeCXLRegion(t)

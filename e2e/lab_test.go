@@ -35,6 +35,14 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
+// slow leaves a test to make e2e-full.
+func slow(t *testing.T) {
+	t.Helper()
+	if testing.Short() {
+		t.Skip("slow")
+	}
+}
+
 // lab runs lab.sh. It does not use the test's context, which ends before the cleanups.
 func lab(stdin string, args ...string) (string, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
@@ -143,15 +151,19 @@ func restart(t *testing.T, node, program string) {
 
 // kernelState lists everything that a lease makes in the two kernels. igbvf picks a
 // new MAC each time that it is bound, so only the ones that the tests set are shown.
+// nvmet keeps its RDMA listener and a pool of completion queues.
 func kernelState(t *testing.T) string {
 	t.Helper()
 	return on(t, "n2", `cd /sys/kernel/config/nvmet
 		find subsystems hosts -mindepth 1 -maxdepth 1 ! -name '*:anchor'
 		find ports -type l ! -name '*:anchor'
-		rdma resource show | sed 's/ ctx.*//'`) + "\n" +
+		rdma resource show | sed 's/ ctx.*//; s/ cq [0-9]*//; s/ cm_id [0-9]*//'
+		rdma resource show cq | grep -v 'comm \[' || true
+		grep ' psk ' /proc/keys || true`) + "\n" +
 		on(t, "n1", `ip -o link show eth1 | tr '\\' '\n' | grep ' vf ' | sed '/ether 02:00:00/! s/ether [^ ]*/ether random/'
 		echo VFs on the host: $(ls -d /sys/class/net/eth1/device/virtfn*/net/* | wc -l)
 		find /var/run/cdi /dev -maxdepth 1 -name 'fabricbios-*' -o -name 'dax0.[1-9]*'
 		ls /sys/class/nvme /var/lib/fabricbios/agent/leases
-		grep /dev/nvme /proc/mounts || true`)
+		grep -E '/dev/nvme|kubernetes.io/csi' /proc/mounts || true
+		grep ' psk ' /proc/keys || true`)
 }

@@ -34,8 +34,8 @@ func newScene(t *testing.T) scene {
 		if t.Failed() {
 			s.dump(t)
 		}
-		kubectl(t, "-n", s.namespace, "delete", "deployments", "--all", "--cascade=foreground") // Or they would replace the pods.
-		kubectl(t, "-n", s.namespace, "delete", "pods,pvc", "--all")
+		kubectl(t, "-n", s.namespace, "delete", "deployments,statefulsets", "--all", "--cascade=foreground") // Or they would replace the pods.
+		kubectl(t, "-n", s.namespace, "delete", "pods,pvc,volumesnapshots", "--all")
 		kubectl(t, "delete", "namespace", s.namespace, "--wait=false")
 		awaitNoLeases(t)
 		eventually(t, "the kernels are as they were", func() error {
@@ -44,8 +44,8 @@ func newScene(t *testing.T) scene {
 			}
 			return nil
 		})
-		eventually(t, "the pool is empty", func() error {
-			_, err := lab("", "ssh", "n2", "! ls /var/lib/fabricbios/provider/pools/default | grep . >&2")
+		eventually(t, "the pools are empty", func() error {
+			_, err := lab("", "ssh", "n2", "! { find /srv -type f; lvs --noheadings -o lv_name @fabricbios; } | grep . >&2")
 			return err
 		})
 	})
@@ -56,7 +56,7 @@ func (s scene) dump(t *testing.T) {
 	t.Helper()
 	for _, args := range [][]string{
 		{"kubectl", "-n", s.namespace, "get", "pods,events"},
-		{"kubectl", "-n", "fabricbios", "logs", "-l", "app.kubernetes.io/name=fabricbios", "--prefix", "--tail=25"},
+		{"kubectl", "-n", "fabricbios", "logs", "-l", "app.kubernetes.io/name=fabricbios", "--prefix", "--all-containers", "--tail=15"},
 		{"ssh", "n1", "dmesg | tail -n 15"},
 	} {
 		out, err := lab("", args...)
@@ -202,8 +202,13 @@ func (p pod) get(t *testing.T, jsonpath string) string {
 
 func (p pod) awaitEvent(t *testing.T, reason, text string) {
 	t.Helper()
-	eventually(t, fmt.Sprintf("%s has a %s Event with %q", p.Name, reason, text), func() error {
-		messages := kubectl(t, "-n", p.Namespace, "get", "events", "--field-selector", "involvedObject.name="+p.Name+",reason="+reason, "-o", "jsonpath={.items[*].message}")
+	awaitEvent(t, p.Namespace, p.Name, reason, text)
+}
+
+func awaitEvent(t *testing.T, namespace, object, reason, text string) {
+	t.Helper()
+	eventually(t, fmt.Sprintf("%s has a %s Event with %q", object, reason, text), func() error {
+		messages := kubectl(t, "-n", namespace, "get", "events", "--field-selector", "involvedObject.name="+object+",reason="+reason, "-o", "jsonpath={.items[*].message}")
 		if !strings.Contains(messages, text) {
 			return fmt.Errorf("the messages are %q", messages)
 		}

@@ -55,9 +55,7 @@ func TestRDMA(t *testing.T) {
 
 // An agent that has lost its records sees what it would of a pod that started unannounced.
 func TestLateLease(t *testing.T) {
-	if testing.Short() {
-		t.Skip("slow")
-	}
+	slow(t)
 	s, user := newScene(t), spec(container("c", units{"rdma-nic": 1}, "while :; do echo ok; busybox sleep 1; done"))
 	allowed, barred := s.run(t, "allowed", user).working(t), s.run(t, "barred", user).working(t)
 	forgotten := allowed.leases(t)

@@ -74,5 +74,9 @@ func TestSharedVolume(t *testing.T) {
 	second.cutOff(t)
 }
 
-// TestNVMeKernel runs the tests of package nvmeof that need nvmet.
-func TestNVMeKernel(t *testing.T) { kernelTests(t, "", "pkg/dataplane/nvmeof") }
+// TestNVMeKernel runs the tests that need nvmet, LVM or XFS, and no cluster.
+func TestNVMeKernel(t *testing.T) {
+	startTLSDaemon(t, "n1")
+	kernelTests(t, "", "pkg/dataplane/nvmeof")
+	kernelTests(t, "", "plugins/csi")
+}

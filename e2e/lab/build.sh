@@ -5,7 +5,8 @@ KUBERNETES_VERSION=1.34.3
 HELM_VERSION=4.2.0
 KUBERNETES_PROGRAMS=(kube-apiserver kube-controller-manager kube-scheduler kube-proxy kubelet kubectl)
 GUEST_PACKAGES=linux-image-amd64,qemu-system-x86,kmod,udev,iproute2,iputils-ping,nftables,iptables,\
-conntrack,procps,util-linux,mount,e2fsprogs,nvme-cli,rdma-core,ibverbs-utils,ibverbs-providers,\
+conntrack,procps,util-linux,mount,e2fsprogs,xfsprogs,lvm2,thin-provisioning-tools,ktls-utils,\
+nvme-cli,rdma-core,ibverbs-utils,ibverbs-providers,\
 containerd,crun,containernetworking-plugins,etcd-server,pciutils,cxl,busybox-static,openssh-server
 
 # cached NAME INPUTS FUNCTION runs FUNCTION unless it has already finished with the same INPUTS.
@@ -75,13 +76,17 @@ build_disk() {
   local tree=$LAB/tree
   rm -f "$LAB"/ssh-key{,.pub} "$LAB/disk.img"
   ssh-keygen -q -t ed25519 -N '' -C lab -f "$LAB/ssh-key"
-  mkdir -p "$tree"/{share,lab,opt/cni/bin}
+  mkdir -p "$tree"/{share,lab,opt/cni/bin,srv/{default,xfs}}
   cp "$tree"/usr/lib/cni/{loopback,ptp,host-local,static} "$tree/opt/cni/bin/"
   install -D -m 600 "$LAB/ssh-key.pub" "$tree/root/.ssh/authorized_keys"
   install "$LAB"/k8s/bin/{kubelet,kube-proxy} "$HERE"/guest/lab-{init,join} "$tree/usr/local/bin/"
   install -D -m 644 "$HERE/guest/containerd.toml" "$tree/etc/containerd/config.toml"
   install -m 644 "$HERE/guest/kubelet.yaml" "$tree/etc/"
   : >"$tree/etc/resolv.conf"
+  # tlshd refuses a peer that has no name.
+  printf '%s\n' '127.0.0.1 localhost' '10.77.0.11 n1' '10.77.0.12 n2' >"$tree/etc/hosts"
+  # There is no udev, and no dmeventd.
+  echo 'activation { udev_sync = 0 udev_rules = 0 monitoring = 0 }' >"$tree/etc/lvm/lvmlocal.conf"
   mke2fs -q -t ext4 -E lazy_itable_init=0 -d "$tree" "$LAB/disk.img" 12G >/dev/null
 }
 

@@ -27,11 +27,20 @@ join_node() {
   guest "$1" "setsid --fork lab-join >/var/log/lab-join.log 2>&1 </dev/null"
 }
 
-reboot_node() {
+# crash_node NODE resets a node, which stays out of the cluster until join_node.
+crash_node() {
   guest "$1" "sync; setsid --fork sh -c 'sleep 1; echo b >/proc/sysrq-trigger' >/dev/null 2>&1 </dev/null"
   in_lab ssh -q -F none -o ControlPath="$LAB/run/ssh-$1" -O exit "$1"
   sleep 5
-  join_node "$1"
+}
+
+# The VolumeSnapshot API and its controller are a cluster's own, and no part of the chart.
+start_snapshots() {
+  local client
+  client=$(go -C "$REPO/e2e/tools" list -m -f '{{.Dir}}' github.com/kubernetes-csi/external-snapshotter/client/v8)
+  kubectl apply -k "$client/config/crd" >/dev/null
+  kubectl wait --for condition=Established --all crd >/dev/null
+  daemon snapshot-controller "$LAB/sidecars/snapshot-controller" --kubeconfig "$LAB/run/share/admin.conf"
 }
 
 start_cluster() {
@@ -54,6 +63,7 @@ start_cluster() {
   daemon controller-manager "$bin/kube-controller-manager" "${common[@]}" \
     --service-account-private-key-file "$key" --root-ca-file "$crt" --flex-volume-plugin-dir "$LAB/run/flex"
   daemon scheduler "$bin/kube-scheduler" "${common[@]}"
+  start_snapshots
 
   for node in "${NODES[@]}"; do join_node "$node"; done
   await 300 "the nodes to be Ready" kubectl wait --timeout 20s --for create --for condition=Ready "${NODES[@]/#/node/}"

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # The lab can pull nothing, so it assembles each image from files.
 
-IMAGES=(busybox fabricbios provisioner)
+IMAGES=(busybox fabricbios sidecars)
 
 # pack_image NAME REFERENCE COMMAND DIRECTORY... writes share/NAME.tar, one layer a directory.
 pack_image() {
@@ -38,7 +38,8 @@ stage_tools() {
   # shellcheck disable=SC2016 # The inner shell expands these.
   chroot "$LAB/tree" bash -e -c '
     lib=/usr/lib/x86_64-linux-gnu
-    files=(/usr/bin/{sh,mount,umount} /usr/sbin/{mkfs.ext4,modprobe} $lib/libibverbs.so.1 $lib/libibverbs/librxe-*.so
+    files=(/usr/bin/{sh,mount,umount,nsenter} /usr/sbin/{mkfs.{ext4,xfs},resize2fs,xfs_growfs,modprobe}
+      $lib/libibverbs.so.1 $lib/libibverbs/librxe-*.so
       $lib/{libdl.so.2,libpthread.so.0,liblzma.so.5,libzstd.so.1})
     { printf "%s\n" "${files[@]}" /etc/mke2fs.conf /etc/libibverbs.d/rxe.driver
       ldd "${files[@]}" | grep -oE "/lib\S+ \(" | sed "s| ($||; s|^|/usr|"
@@ -46,14 +47,16 @@ stage_tools() {
 }
 
 build_images() {
-  step "Building the product and csi-provisioner (several minutes, the first time)"
+  step "Building the product and the CSI sidecars (several minutes, the first time)"
   local stage=$LAB/run/stage
   make -s -C "$REPO" build BIN="$stage/product/usr/local/bin"
-  go -C "$REPO/e2e/tools" build -trimpath -ldflags '-s -w' -o "$LAB/provisioner/" tool
+  go -C "$REPO/e2e/tools" build -trimpath -ldflags '-s -w' -o "$LAB/sidecars/" tool
+  mkdir -p "$stage/sidecars"
+  ln -f "$LAB"/sidecars/csi-* "$stage/sidecars/"
   [[ -d $stage/tools ]] || stage_tools "$stage/tools"
   pack_busybox
   pack_image fabricbios docker.io/library/fabricbios:0.1.0 null "$stage/tools" "$stage/product"
-  pack_image provisioner localhost/csi-provisioner:lab null "$stage/tools" "$LAB/provisioner"
+  pack_image sidecars localhost/csi-sidecars:lab null "$stage/tools" "$stage/sidecars"
 }
 
 # preload_images makes the disk that the guests mount as containerd's root. The

@@ -7,6 +7,8 @@
 #        lab.sh with COMMAND...   run COMMAND against the lab, which is left as it was found
 #        lab.sh ssh NODE [CMD]    run CMD, or a shell, on n1 or n2
 #        lab.sh reboot NODE       reset n1 or n2, and join it to the cluster again
+#        lab.sh crash|join NODE   the two halves of that
+#        lab.sh cable NODE up|down
 #        lab.sh kubectl ARG...
 #        lab.sh fabricctl ARG...
 set -euo pipefail
@@ -58,7 +60,7 @@ bring_up() {
 }
 
 usage() {
-  sed -n '5,11s/^# //p' "$0" >&2
+  sed -n '5,13s/^# //p' "$0" >&2
   exit 2
 }
 
@@ -83,7 +85,13 @@ case $1 in
     stop_machines
     ;;
   ssh) guest "${@:2}" ;;
-  reboot) reboot_node "${2:-}" ;;
+  reboot)
+    crash_node "${2:-}"
+    join_node "$2"
+    ;;
+  crash) crash_node "${2:-}" ;;
+  join) join_node "${2:-}" ;;
+  cable) in_lab ip link set "${2:-}-0" "${3:-}" ;;
   kubectl) kubectl "${@:2}" ;;
   fabricctl) fabricctl "${@:2}" ;;
   *) usage ;;

@@ -47,6 +47,9 @@ start_network() {
 start_guests() {
   step "Booting ${NODES[*]}"
   local node
+  truncate -s 2G "$LAB/tree/tmp/xfs.img" "$LAB/run/lvm.img"
+  chroot "$LAB/tree" mkfs.xfs -qf /tmp/xfs.img
+  mv "$LAB/tree/tmp/xfs.img" "$LAB/run/"
   for node in "${NODES[@]}"; do start_guest "$node"; done
 }
 
@@ -59,11 +62,15 @@ start_guest() {
   local quick="highres=off mitigations=off init_on_alloc=0 norandmaps nowatchdog apparmor=0 audit=0 cryptomgr.notests tsc=reliable quiet"
   # /dev/kvm can exist on a CPU that cannot use it.
   if [[ -w /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo; then accel=(-accel kvm -cpu "host,-hypervisor" -smp 2); fi
+  local disk disks=(disk.img run/images.img) drives=()
+  if [[ $node == n2 ]]; then disks+=(run/xfs.img run/lvm.img); fi
+  for disk in "${!disks[@]}"; do
+    drives+=(-drive "file=/lab/${disks[disk]},format=raw,if=none,id=disk$disk,snapshot=on" -device "virtio-blk-pci,drive=disk$disk")
+  done
   tree_daemon "$node" qemu-system-x86_64 "${accel[@]}" -m 3G,maxmem=8G,slots=4 -machine q35,cxl=on \
     -nodefaults -display none -serial stdio -kernel /vmlinuz -initrd /lab/initrd.img \
     -append "console=ttyS0 $quick lab_node=$n" \
-    -drive file=/lab/disk.img,format=raw,if=none,id=disk,snapshot=on -device virtio-blk-pci,drive=disk \
-    -drive file=/lab/run/images.img,format=raw,if=none,id=images,snapshot=on -device virtio-blk-pci,drive=images \
+    "${drives[@]}" \
     -fsdev local,id=share,path=/lab/run/share,security_model=none -device virtio-9p-pci,fsdev=share,mount_tag=share \
     -device virtio-rng-pci \
     -netdev "tap,id=cluster,ifname=$node-0,script=no,downscript=no" -device "virtio-net-pci,netdev=cluster,mac=52:54:00:00:00:0$n" \

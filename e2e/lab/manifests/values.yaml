@@ -1,4 +1,8 @@
-provisionerImage: localhost/csi-provisioner:lab
+provisionerImage: localhost/csi-sidecars:lab
+snapshotterImage: localhost/csi-sidecars:lab
+# It cannot be built as a Go tool, so the tests make its calls.
+resizerImage: ""
+storageCapacity: true
 imagePullPolicy: Never
 # The tests' pods run on n1 and lease from n2. They freeze and restart n1's daemons.
 controller:
@@ -14,6 +18,11 @@ classes:
 provider:
   gpuShareMode: fractional
   config:
+    pools:
+      - {name: default, directory: /srv/default}
+      - {name: xfs, directory: /srv/xfs, providers: [n2]}
+      - {name: thin, lvmThin: lab/thin, providers: [n2]}
+    poolReserve: 64Mi
     gpu: {shares: 2}
     cxl: {sliceSize: 32Mi}
 storageClass:
