@@ -40,7 +40,7 @@ func TestAProviderFileAsPeopleSaveIt(t *testing.T) {
 
 func TestABadProviderFileNamesTheKeyAndWhatIsAllowed(t *testing.T) {
 	for text, want := range map[string][]string{
-		"pool: []":                              {`unknown key "pool"`, "pools, poolReserve, nvme, rdma"},
+		"pool: []":                              {`unknown key "pool"`, "pools, poolReserve, zone, nvme"},
 		"nvme: {prot: 1}":                       {`"nvme.prot"`, "address, port"},
 		"nvme: {port: 70000}":                   {"nvme.port", "1 to 65535"},
 		"nvme: {port: high}":                    {"nvme.port", "whole number"},
