@@ -120,7 +120,7 @@ func TestVolumes(t *testing.T) {
 		for i, size := range []string{"64Mi", "400Mi", "64Mi"} {
 			restored = append(restored, s.claim(t, claims[i].Name+"-restored", *claims[i].Spec.StorageClassName, size, restores[i]))
 		}
-		copies := append(restored, s.claim(t, "xfs-clone", files, "300Mi", cloneOf(xfs)), s.claim(t, "raw-clone", thin, "32Mi", cloneOf(raw)))
+		copies := slices.Concat(restored, []claim{s.claim(t, "xfs-clone", files, "300Mi", cloneOf(xfs)), s.claim(t, "raw-clone", thin, "32Mi", cloneOf(raw))})
 		reader := s.run(t, "reader", idler(copies...)).running(t)
 		check.Equal(t, reader.sums(t, copies...), slices.Concat(then, sums[1:]))
 		for i, c := range restored {

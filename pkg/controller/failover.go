@@ -39,10 +39,10 @@ func (c *Controller) failOverNode(ctx context.Context, node string, hold error) 
 			if err == nil {
 				err = c.failOver(ctx, &pod, volumes)
 			}
-			if err == nil || ctx.Err() != nil {
-				return nil
+			if err != nil && ctx.Err() == nil {
+				return kube.WarnOnce(ctx, c.cfg.Kube, &pod, digest(err.Error())[:8], "FailoverHeld", fmt.Sprintf("Node %s is NotReady, and the pod stays on it: %v", node, err))
 			}
-			return kube.WarnOnce(ctx, c.cfg.Kube, &pod, digest(err.Error())[:8], "FailoverHeld", fmt.Sprintf("Node %s is NotReady, and the pod stays on it: %v", node, err))
+			return nil
 		})
 	}
 	if err := group.Wait(); err != nil {

@@ -59,8 +59,8 @@ func (p smallPool) device(name string) string {
 	return p.pools["p"].device(name)
 }
 
-func (p smallPool) write(name string, data []byte) {
-	f, err := os.OpenFile(p.device(name), os.O_WRONLY, 0)
+func (p smallPool) write(data []byte) {
+	f, err := os.OpenFile(p.device("v"), os.O_WRONLY, 0)
 	check.OK(p.t, err)
 	defer f.Close()
 	_, err = f.Write(data)
@@ -101,13 +101,13 @@ func TestKernelPools(t *testing.T) {
 func (p smallPool) exercise() {
 	t, first, second := p.t, random(12*mib), random(12*mib)
 	p.made(wire.Volume{Name: named("v"), Size: 12 * mib})(p.Create(t.Context(), named("v"), 12*mib))
-	p.write("v", first)
+	p.write(first)
 
 	for range 2 { // The repeat must not take it again.
 		snapshot, err := p.Snapshot(wire.SnapshotRequest{Name: named("snapshot"), Volume: "v"})
 		check.OK(t, err)
 		check.Equal(t, []any{snapshot.Size, snapshot.TakenAt.Year() > 2000}, []any{uint64(12 * mib), true})
-		p.write("v", second)
+		p.write(second)
 	}
 	restore := wire.CloneRequest{Name: named("restored"), Source: wire.Source{Name: "snapshot", Snapshot: true}, Size: 16 * mib}
 	p.made(wire.Volume{Name: named("restored"), Size: 16 * mib, Formatted: true})(p.Clone(restore))
@@ -121,7 +121,7 @@ func (p smallPool) exercise() {
 	for _, err := range []error{createErr, growErr, cloneErr} {
 		check.Is(t, err, wire.Exhausted)
 	}
-	p.write("v", first)
+	p.write(first)
 
 	check.OK(t, p.DeleteSnapshot(named("snapshot")))
 	check.OK(t, p.Delete(named("v")))
@@ -133,7 +133,7 @@ func (p smallPool) exercise() {
 	// A small write makes a thin volume take a whole chunk, which a deleted one has used.
 	check.OK(t, p.Delete(named("clone")))
 	p.made(wire.Volume{Name: named("v"), Size: 12 * mib})(p.Create(t.Context(), named("v"), 12*mib))
-	p.write("v", first[:blockSize])
+	p.write(first[:blockSize])
 	p.holds("v", first[:blockSize], 12*mib)
 	check.OK(t, p.MarkFormatted(named("v")))
 	p.made(wire.Volume{Name: named("v"), Size: 12 * mib, Formatted: true})(p.Stat(named("v")))
