@@ -13,13 +13,14 @@ import (
 	"fabricbios.io/fabricbios/pkg/dataplane/rdma"
 	"fabricbios.io/fabricbios/pkg/keeper"
 	"fabricbios.io/fabricbios/pkg/kube"
+	"fabricbios.io/fabricbios/plugins/cni"
 	"fabricbios.io/fabricbios/plugins/csi"
 	"fabricbios.io/fabricbios/plugins/device"
 )
 
-const cgroups = "/sys/fs/cgroup"
+const cgroups, deviceInfo = "/sys/fs/cgroup", "/var/run/k8s.cni.cncf.io/devinfo/dp"
 
-// kubeletServices returns the integrations that need a kubelet. None of them waits
+// kubeletServices returns the integrations of a node that has a kubelet. None of them waits
 // for the API server to start, so leases are renewed while it is down.
 func (o *options) kubeletServices(node string) ([]service, error) {
 	ip, err := cli.ParseIP("node-ip", o.nodeIP)
@@ -42,7 +43,15 @@ func (o *options) kubeletServices(node string) ([]service, error) {
 	for _, c := range classes {
 		devices.Classes[c.Resource] = device.Class{Kind: c.Kind, Terms: c.Terms, Units: c.PerNode, Region: c.Region != "", Ports: c.Ports}
 	}
+	complete := func(k *keeper.Keeper, log *slog.Logger) device.Config {
+		cfg := devices
+		cfg.DeviceInfoDir, cfg.Keeper, cfg.Kubelet, cfg.Log = deviceInfo, k, kube.Kubelet{Dir: o.kubeletDir, Log: log}, log
+		return cfg
+	}
 	return []service{
+		func(ctx context.Context, k *keeper.Keeper, log *slog.Logger) error {
+			return o.serveCNI(ctx, cni.Config{Keeper: k, Log: log, Allocator: complete(k, log)})
+		},
 		func(ctx context.Context, _ *keeper.Keeper, _ *slog.Logger) error { return pods.Run(ctx) },
 		func(ctx context.Context, k *keeper.Keeper, log *slog.Logger) error {
 			return csi.RunNode(ctx, csi.NodeConfig{
@@ -51,7 +60,7 @@ func (o *options) kubeletServices(node string) ([]service, error) {
 			})
 		},
 		func(ctx context.Context, k *keeper.Keeper, log *slog.Logger) error {
-			devices.Keeper, devices.Kubelet, devices.Log = k, kube.Kubelet{Dir: o.kubeletDir, Log: log}, log
+			devices := complete(k, log)
 			if cgroup.CanCutOff(cgroups) {
 				devices.Cgroups = cgroups
 			} else {

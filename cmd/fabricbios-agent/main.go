@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -30,7 +31,7 @@ const devPatience = 30 * time.Second
 
 type options struct {
 	cli.Member
-	provider, socket, cniBinDir             string
+	provider, socket, cniBinDir, hostRoot   string
 	kubeconfig, kubeletDir, classes, nodeIP string
 }
 
@@ -45,6 +46,7 @@ func main() {
 	flags.StringVar(&o.provider, "provider", "127.0.0.1:7411", "`HOST:PORT` of this node's fabricbiosd")
 	flags.StringVar(&o.socket, "socket", "", "`path` of the CNI plugin's socket (default "+agentapi.DefaultSocket+", or agent.sock in --state-dir with --dev)")
 	flags.StringVar(&o.cniBinDir, "cni-bin-dir", "", "`directory` to install the CNI plugin in, from fabricbios-cni beside this binary")
+	flags.StringVar(&o.hostRoot, "host-root", "/", "`directory` at which the host's root is found, for its IPAM plugins")
 	flags.StringVar(&o.kubeconfig, "kubeconfig", "", "kubeconfig `file` (default: the pod's service account)")
 	flags.StringVar(&o.kubeletDir, "kubelet-dir", "/var/lib/kubelet", "the kubelet's root `directory`")
 	flags.StringVar(&o.classes, "classes", "", "YAML `file` of device classes")
@@ -57,13 +59,15 @@ func (o *options) run(ctx context.Context, log *slog.Logger) error {
 	if err = errors.Join(err, cli.CheckAddress("provider", o.provider)); err != nil {
 		return err
 	}
-	services, join := []service{o.serveCNI}, o.joinDev
+	if !filepath.IsAbs(o.hostRoot) {
+		return fmt.Errorf("--host-root is %q; want an absolute path", o.hostRoot)
+	}
+	services, join := []service{o.serveCNIAlone}, o.joinDev
 	if !o.Dev {
-		kubelet, err := o.kubeletServices(me.Name)
-		if err != nil {
+		if services, err = o.kubeletServices(me.Name); err != nil {
 			return err
 		}
-		services, join = append(services, kubelet...), o.joinCluster
+		join = o.joinCluster
 	}
 	clock, err := host.NewClock()
 	if err != nil {
@@ -132,7 +136,11 @@ func (o *options) joinDev(ctx context.Context, me identity.Principal, cfg *keepe
 	return nil
 }
 
-func (o *options) serveCNI(ctx context.Context, k *keeper.Keeper, log *slog.Logger) error {
+func (o *options) serveCNIAlone(ctx context.Context, k *keeper.Keeper, log *slog.Logger) error {
+	return o.serveCNI(ctx, cni.Config{Keeper: k, Log: log})
+}
+
+func (o *options) serveCNI(ctx context.Context, cfg cni.Config) error {
 	if o.cniBinDir != "" {
 		self, err := os.Executable()
 		if err == nil {
@@ -142,10 +150,10 @@ func (o *options) serveCNI(ctx context.Context, k *keeper.Keeper, log *slog.Logg
 			return err
 		}
 	}
-	socket := cmp.Or(o.socket, agentapi.DefaultSocket)
+	cfg.Socket, cfg.Dir, cfg.HostRoot = cmp.Or(o.socket, agentapi.DefaultSocket), filepath.Join(o.StateDir, "attachments"), o.hostRoot
 	if o.Dev && o.socket == "" {
-		socket = filepath.Join(o.StateDir, "agent.sock")
+		cfg.Socket = filepath.Join(o.StateDir, "agent.sock")
 	}
-	log.Info("serving CNI", "socket", socket)
-	return cni.Run(ctx, cni.Config{Socket: socket, Keeper: k, Log: log})
+	cfg.Log.Info("serving CNI", "socket", cfg.Socket)
+	return cni.Run(ctx, cfg)
 }

@@ -38,6 +38,10 @@ func (o *options) providerConfig(name string, ip netip.Addr, log *slog.Logger) (
 	if err != nil {
 		return provider.Config{}, err
 	}
+	network, err := file.Network(name)
+	if err != nil {
+		return provider.Config{}, fmt.Errorf("%s: %w", o.config, err)
+	}
 	nvmeIP, _ := netip.ParseAddr(file.NVMe.Address) // Each is valid or empty.
 	rdmaIP, _ := netip.ParseAddr(file.NVMe.RDMAAddress)
 	ports := rdma.Ports{Sysfs: "/sys", Prefer: ip}
@@ -46,8 +50,8 @@ func (o *options) providerConfig(name string, ip netip.Addr, log *slog.Logger) (
 		wire.KindCXL:       cxl.New(uint64(file.CXL.SliceSize)),
 		wire.KindNIC:       rdma.NICs{Ports: ports},
 		wire.KindGPUDirect: rdma.NewGPUDirect(rdma.Config{Ports: ports, Memory: uint64(file.GPUDirect.Memory)}, gpus.Memory()),
-		wire.KindVF:        sriov.Transport{},
-		wire.KindMacvlan:   macvlan.Transport{},
+		wire.KindVF:        sriov.New(network),
+		wire.KindMacvlan:   macvlan.New(network.Capacities),
 		wire.KindRDMA:      rdma.New(rdma.Config{Ports: ports, Memory: uint64(file.RDMA.Memory)}),
 		wire.KindVolume: nvmeof.NewTarget(nvmeof.TargetConfig{
 			Provider: name, Storage: storage, Listen: netip.AddrPortFrom(cmp.Or(nvmeIP, ip), uint16(file.NVMe.Port)), RDMAAddress: rdmaIP,

@@ -38,6 +38,7 @@ type classFile struct {
 	RDMA []rdmaClass `json:"rdma"`
 	GPU  localClass  `json:"gpu"`
 	CXL  localClass  `json:"cxl"`
+	VF   localClass  `json:"vf"`
 }
 
 type localClass struct {
@@ -86,8 +87,8 @@ func (f *classFile) classes() ([]Class, error) {
 		}
 		classes = append(classes, class)
 	}
-	for i, c := range []localClass{f.GPU, f.CXL} {
-		kind := []wire.Kind{wire.KindGPU, wire.KindCXL}[i]
+	for i, c := range []localClass{f.GPU, f.CXL, f.VF} {
+		kind := []wire.Kind{wire.KindGPU, wire.KindCXL, wire.KindVF}[i]
 		terms, err := wire.ParseTerms(string(c.LeaseTTL), c.OnLoss)
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", kind, err)

@@ -91,16 +91,17 @@ func TestClasses(t *testing.T) {
 	standard := config.Class{Resource: "fabricbios.io/rdma", Kind: wire.KindNIC, Region: wire.KindRDMA, PerNode: 64, Terms: terms}
 	standard.Terms.Size = 64 << 20
 	gpu, cxl := config.Class{Resource: "fabricbios.io/gpu", Kind: wire.KindGPU, Terms: terms}, config.Class{Resource: "fabricbios.io/cxl", Kind: wire.KindCXL, Terms: terms}
+	vf := config.Class{Resource: "fabricbios.io/vf", Kind: wire.KindVF, Terms: terms}
 	got, err := config.LoadClasses("")
 	check.OK(t, err)
-	check.Equal(t, got, []config.Class{standard, gpu, cxl})
+	check.Equal(t, got, []config.Class{standard, gpu, cxl, vf})
 
 	got, err = config.LoadClasses(file(t, "rdma: [{name: fabricbios.io/rdma}, {name: big, regionSize: 1Gi, perNode: 2, leaseTTL: 1m, onLoss: Keep}]"))
 	check.OK(t, err)
 	check.Equal(t, got, []config.Class{standard, {
 		Resource: "fabricbios.io/big", Kind: wire.KindNIC, Region: wire.KindRDMA,
 		PerNode: 2, Terms: wire.Terms{TTL: time.Minute, Grace: 5 * time.Second, OnLoss: wire.OnLossKeep, Size: 1 << 30},
-	}, gpu, cxl})
+	}, gpu, cxl, vf})
 
 	got, err = config.LoadClasses(file(t, "rdma: [{name: mpi, memory: None, ports: [mlx5_*]}, {name: direct, memory: GPU, pool: [n2]}]\ngpu: {onLoss: keep}"))
 	check.OK(t, err)
@@ -108,7 +109,7 @@ func TestClasses(t *testing.T) {
 	check.Equal(t, got, []config.Class{
 		{Resource: "fabricbios.io/mpi", Kind: wire.KindNIC, PerNode: 64, Terms: terms, Ports: []string{"mlx5_*"}},
 		{Resource: "fabricbios.io/direct", Kind: wire.KindNIC, Region: wire.KindGPUDirect, PerNode: 64, Terms: standard.Terms, Pool: []string{"n2"}},
-		gpu, cxl,
+		gpu, cxl, vf,
 	})
 
 	for text, want := range map[string][]string{

@@ -47,6 +47,9 @@ type Provider struct {
 	CXL struct {
 		SliceSize Size `json:"sliceSize"`
 	} `json:"cxl"`
+	// VFPools is nil if the file has no such key, which opens every VF to CNI.
+	VFPools []VFPool `json:"vfPools"`
+	Links   []Link   `json:"links"`
 }
 
 // A Pool is a directory of volumes, or an LVM thin pool.
@@ -115,7 +118,8 @@ func (p *Provider) validate() error {
 	if p.NVMe.Port < 1 || p.NVMe.Port > 65535 {
 		return fmt.Errorf("nvme.port is %d; want 1 to 65535", p.NVMe.Port)
 	}
-	return p.validateDevices()
+	_, err := p.Network("")
+	return cmp.Or(err, p.validateDevices())
 }
 
 func (p *Provider) validateDevices() error {

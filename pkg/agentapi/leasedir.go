@@ -19,6 +19,8 @@ const (
 	// GPUDirsVariable and CXLDirsVariable do so for its GPUs and its slices of CXL memory.
 	GPUDirsVariable = "FABRICBIOS_GPU_DIRS"
 	CXLDirsVariable = "FABRICBIOS_CXL_DIRS"
+	// VFIODirsVariable does so for the VFs that it has through VFIO.
+	VFIODirsVariable = "FABRICBIOS_VFIO_DIRS"
 	// RDMAPortsVariable gives the DEVICE:PORT of each RDMA directory, separated by commas as in NCCL_IB_HCA.
 	RDMAPortsVariable = "FABRICBIOS_RDMA_PORTS"
 
@@ -34,6 +36,16 @@ type Binding struct {
 	NIC      *NICBinding  `json:"nic,omitempty"`
 	GPU      *GPUBinding  `json:"gpu,omitempty"`
 	CXL      *CXLBinding  `json:"cxl,omitempty"`
+	VFIO     *VFIOBinding `json:"vfio,omitempty"`
+}
+
+// A VFIOBinding is a virtual function, under the names of the specification.
+type VFIOBinding struct {
+	VF    string `json:"vf_pci_addr"`
+	Index uint16 `json:"vf_index"`
+	PF    string `json:"pf_pci_addr"`
+	// Group is the device to open.
+	Group string `json:"group"`
 }
 
 // A NICBinding is the lease on the node's own RDMA device.

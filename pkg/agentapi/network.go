@@ -5,6 +5,7 @@ package agentapi
 import (
 	"context"
 	"encoding/base64"
+	"encoding/json"
 
 	"fabricbios.io/fabricbios/internal/unixsock"
 	"fabricbios.io/fabricbios/pkg/wire"
@@ -38,8 +39,20 @@ type NetworkRequest struct {
 	Attachment Attachment  `json:"attachment"`
 	// Lease is set with Add.
 	Lease *NetworkLease `json:"lease,omitempty"`
+	// IPAM may be set with Add.
+	IPAM *IPAM `json:"ipam,omitempty"`
 	// Keep is set with GC, which releases the network's other attachments.
 	Keep []Attachment `json:"keep,omitempty"`
+}
+
+// IPAM is how an attachment's IPAM plugin is called.
+type IPAM struct {
+	// Plugin is its absolute path on the host.
+	Plugin string          `json:"plugin"`
+	Config json.RawMessage `json:"config"`
+	// Args and Path are CNI_ARGS and CNI_PATH.
+	Args string `json:"args"`
+	Path string `json:"path"`
 }
 
 // A NetworkLease is the lease that an attachment needs. It travels as the TLVs
@@ -72,6 +85,8 @@ type Link struct {
 	MAC   string       `json:"mac"`
 	// PCIAddress is set for a VF.
 	PCIAddress string `json:"pciAddress,omitempty"`
+	// VFIO says that the pod has the VF as a device, and so has no interface.
+	VFIO bool `json:"vfio,omitempty"`
 }
 
 // Send makes the call. Only Add and Check return a Link.

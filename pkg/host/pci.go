@@ -31,18 +31,19 @@ func pciLink(path string) (PCIDevice, error) {
 
 func (d PCIDevice) String() string { return wire.PCIAddress(d).String() }
 
-func (d PCIDevice) path(name string) string {
+// Path returns where one of the function's attributes is in sysfs.
+func (d PCIDevice) Path(name string) string {
 	return filepath.Join(pciBus, "devices", d.String(), name)
 }
 
 // PF returns the physical function of a virtual one.
-func (d PCIDevice) PF() (PCIDevice, error) { return pciLink(d.path("physfn")) }
+func (d PCIDevice) PF() (PCIDevice, error) { return pciLink(d.Path("physfn")) }
 
 // VFs returns a physical function's virtual ones, by index.
 func (d PCIDevice) VFs() ([]PCIDevice, error) {
 	var vfs []PCIDevice
 	for {
-		vf, err := pciLink(d.path(fmt.Sprint("virtfn", len(vfs))))
+		vf, err := pciLink(d.Path(fmt.Sprint("virtfn", len(vfs))))
 		if errors.Is(err, fs.ErrNotExist) {
 			return vfs, nil
 		}
@@ -55,7 +56,7 @@ func (d PCIDevice) VFs() ([]PCIDevice, error) {
 
 // Link returns the name of the function's network interface in the host's namespace.
 func (d PCIDevice) Link() (string, error) {
-	entries, err := os.ReadDir(d.path("net"))
+	entries, err := os.ReadDir(d.Path("net"))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return "", err
 	}
@@ -67,7 +68,7 @@ func (d PCIDevice) Link() (string, error) {
 
 // Driver returns the name of the bound driver, or "" if there is none.
 func (d PCIDevice) Driver() (string, error) {
-	target, err := os.Readlink(d.path("driver"))
+	target, err := os.Readlink(d.Path("driver"))
 	if errors.Is(err, fs.ErrNotExist) {
 		return "", nil
 	}
@@ -76,7 +77,7 @@ func (d PCIDevice) Driver() (string, error) {
 
 // Unbind detaches the function's driver, and reads that back.
 func (d PCIDevice) Unbind() error {
-	err := WriteAttr(d.String(), d.path("driver/unbind"))
+	err := WriteAttr(d.String(), d.Path("driver/unbind"))
 	if driver, readErr := d.Driver(); readErr != nil || driver != "" {
 		return fmt.Errorf("%s is still bound to %q: %w", d, driver, errors.Join(err, readErr, fs.ErrExist))
 	}

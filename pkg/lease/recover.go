@@ -51,6 +51,9 @@ func (t *Table) recover() error {
 		if t.resume(e); e.Lease.State == wire.StateActive {
 			kind := e.Lease.Resource.Kind()
 			active[kind] = append(active[kind], e)
+			if transport, ok := t.cfg.Transports[kind].(Rememberer); ok {
+				transport.Remember(t.describe(e))
+			}
 		}
 	}
 	t.mu.Unlock()

@@ -65,10 +65,17 @@ func (t *Table) checkVacancy(r wire.Resource, size uint64) error {
 		return wire.Errorf(wire.Held, "%s is held by %s under lease %s (%s)", r.ID, l.Holder, l.ID, l.State)
 	case r.Unavailable != "":
 		return wire.Errorf(wire.Exhausted, "%s: %s", r.ID, r.Unavailable)
-	case r.Shared && (u.size > r.Capacity || size > r.Capacity-u.size):
-		return wire.Errorf(wire.Exhausted, "%s has %d of %d bytes leased, and %d more do not fit", r.ID, u.size, r.Capacity, size)
+	case r.Shared && size > r.Capacity-min(u.size, r.Capacity):
+		return wire.Errorf(wire.Exhausted, "%s has %d of %d %s leased, and %d more do not fit", r.ID, u.size, r.Capacity, unit(r.Type), size)
 	}
 	return nil
+}
+
+func unit(t wire.ResourceType) string {
+	if t == wire.TypeNet {
+		return "bit/s of bandwidth"
+	}
+	return "bytes"
 }
 
 // fenceOn returns a fence that covers a resource. The caller holds mu.

@@ -53,6 +53,13 @@ type Runner interface {
 	Run(context.Context)
 }
 
+// A Rememberer is a Transport whose Teardown must know of the other leases. Those that
+// end at a restart do not wait for Recover, so it is told of the active ones before
+// any other call. Remember must not block.
+type Rememberer interface {
+	Remember(Lease)
+}
+
 // A Lease is what a Transport is told about one.
 type Lease struct {
 	ID       wire.LeaseID
@@ -116,6 +123,11 @@ func call[T any](t *Table, e *entry, fn func(context.Context, Lease) (T, error))
 func (t *Table) forTransport(e *entry) Lease {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	return t.describe(e)
+}
+
+// describe is forTransport for a caller that holds mu.
+func (t *Table) describe(e *entry) Lease {
 	return Lease{
 		ID: e.Lease.ID, Resource: e.Lease.Resource, Size: e.Lease.Terms.Size,
 		Intent: e.Intent, Binding: e.Binding, Epoch: t.epochs[e.Lease.Resource],

@@ -105,7 +105,7 @@ type Terms struct {
 	// Grace is how long past its deadline a lease may still be renewed.
 	Grace  time.Duration `tlv:"2"`
 	OnLoss OnLoss        `tlv:"3"`
-	// Size is the number of bytes taken from a shared resource.
+	// Size is how much of a shared resource's capacity is taken.
 	Size uint64 `tlv:"4"`
 }
 

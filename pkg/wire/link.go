@@ -17,6 +17,8 @@ type LinkParams struct {
 	MTU     uint32        `tlv:"4"`
 	VF      VFSettings    `tlv:"5"`
 	Macvlan MacvlanParams `tlv:"6"`
+	// Allocated is the agent's word that the kubelet gave the VF to the pod.
+	Allocated bool `tlv:"7"`
 }
 
 // VFSettings are applied on the physical function. A nil field is left as it is.
@@ -40,9 +42,38 @@ type VLAN struct {
 	EtherType uint16 `tlv:"3"`
 }
 
-// MacvlanParams configure a macvlan interface.
+// A VF describes a virtual function that is in a pool.
+type VF struct {
+	Pool string `tlv:"1"`
+	// Advertised says that the kubelet hands the VF out, as the extended resource of its pool.
+	Advertised bool       `tlv:"2"`
+	PF         PCIAddress `tlv:"3"`
+	Carrier    bool       `tlv:"4"`
+	// Use says what a pod gets.
+	Use VFUse `tlv:"5"`
+	// Group is the device node of the IOMMU group, with VFIO.
+	Group string `tlv:"6"`
+}
+
+// A VFUse is a way to use a virtual function.
+type VFUse uint8
+
+// The uses of a virtual function.
+const (
+	VFNetdev VFUse = iota
+	// VFRDMA is a network interface, and the nodes of its RDMA device.
+	VFRDMA
+	VFIO
+)
+
+// MacvlanParams configure a macvlan interface. It may send as many bits a second as
+// the Size of its lease, if that is not zero.
 type MacvlanParams struct {
 	// Mode is "bridge", "private", "vepa" or "passthru". Empty means "bridge".
 	Mode           string `tlv:"1"`
 	BroadcastQueue uint32 `tlv:"2"`
+	// The bursts are in bits, and zero leaves them to the provider. IngressRate is in bits a second.
+	EgressBurst  uint64 `tlv:"3"`
+	IngressRate  uint64 `tlv:"4"`
+	IngressBurst uint64 `tlv:"5"`
 }

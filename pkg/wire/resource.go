@@ -65,7 +65,7 @@ type Resource struct {
 	Type ResourceType `tlv:"2"`
 	// Shared says that the resource takes several leases at once.
 	Shared bool `tlv:"3"`
-	// Capacity is in bytes. The leases on a shared resource take at most that much together.
+	// Capacity is in bytes, or for a link in bits a second. The leases on a shared resource take at most that much together.
 	Capacity uint64 `tlv:"4"`
 	Used     uint64 `tlv:"5"`
 	Leases   uint32 `tlv:"6"`
@@ -73,6 +73,7 @@ type Resource struct {
 	Unavailable string  `tlv:"7"`
 	Fence       *Fence  `tlv:"8"`
 	Device      *Device `tlv:"9"`
+	VF          *VF     `tlv:"10"`
 }
 
 // A Fence quarantines a resource whose teardown failed, or whose hardware did.

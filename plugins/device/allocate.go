@@ -23,7 +23,7 @@ const (
 )
 
 func (p *plugin) Allocate(_ context.Context, r *deviceplugin.AllocateRequest) (*deviceplugin.AllocateResponse, error) {
-	s, class := p.stock.Load(), p.Classes[p.resource]
+	s, class := p.stock.Load(), p.class(p.resource)
 	units, why := p.units(s, p.resource)
 	reply := new(deviceplugin.AllocateResponse)
 	for _, request := range r.GetContainerRequests() {
@@ -32,6 +32,8 @@ func (p *plugin) Allocate(_ context.Context, r *deviceplugin.AllocateRequest) (*
 		given := among(units, ids)
 		var err error
 		switch {
+		case class.Kind == wire.KindVF:
+			err = p.giveVFs(container, ids, s)
 		case class.Kind != wire.KindNIC:
 			err = p.giveDevices(container, class.Kind, ids)
 		case len(given) < len(ids) || len(given) > 0 && given[0].device == "":
@@ -65,7 +67,7 @@ func among(units []unit, ids []string) (found []unit) {
 func (m *manager) givePorts(container *deviceplugin.ContainerAllocateResponse, class Class, units []unit) error {
 	var nodes, ports []string
 	for _, u := range units {
-		if _, err := m.giveDir(container, agentapi.RDMADirsVariable, wire.KindRDMA, u.id); err != nil {
+		if _, err := m.giveDir(container, agentapi.RDMADirsVariable, string(wire.KindRDMA), u.id); err != nil {
 			return err
 		}
 		nodes, ports = append(nodes, u.port.Node), append(ports, fmt.Sprint(u.port.Device, ":", u.port.Port))
@@ -92,7 +94,7 @@ func (m *manager) giveDevices(container *deviceplugin.ContainerAllocateResponse,
 	given := map[string]bool{}
 	for _, id := range ids {
 		if name := deviceName(id); !given[name] {
-			dir, err := m.giveDir(container, variable, kind, name)
+			dir, err := m.giveDir(container, variable, string(kind), name)
 			if err != nil {
 				return err
 			}
@@ -102,11 +104,13 @@ func (m *manager) giveDevices(container *deviceplugin.ContainerAllocateResponse,
 	return nil
 }
 
-// giveDir mounts a new directory, and lists it in a variable. Its name on the host
+// giveDir mounts a new directory, and lists it in a variable if given one. Its name on the host
 // is random, so that no other pod is ever given it.
-func (m *manager) giveDir(container *deviceplugin.ContainerAllocateResponse, variable string, kind wire.Kind, name string) (string, error) {
-	mount := &deviceplugin.Mount{HostPath: filepath.Join(m.Dir, rand.Text()), ContainerPath: filepath.Join(containerDirs, string(kind), name), ReadOnly: true}
+func (m *manager) giveDir(container *deviceplugin.ContainerAllocateResponse, variable, kind, name string) (string, error) {
+	mount := &deviceplugin.Mount{HostPath: filepath.Join(m.Dir, rand.Text()), ContainerPath: filepath.Join(containerDirs, kind, name), ReadOnly: true}
 	container.Mounts = append(container.Mounts, mount)
-	container.Envs[variable] = strings.TrimPrefix(container.GetEnvs()[variable]+":"+mount.GetContainerPath(), ":")
+	if variable != "" {
+		container.Envs[variable] = strings.TrimPrefix(container.GetEnvs()[variable]+":"+mount.GetContainerPath(), ":")
+	}
 	return mount.GetHostPath(), makeDir(mount.GetHostPath())
 }

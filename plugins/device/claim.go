@@ -23,6 +23,12 @@ type claim struct {
 	// units are shares of the device, or the one unit of RDMA.
 	units []string
 	port  uint8
+	// vfio is set if the device is a VF whose lease is ours, and not the CNI plugin's.
+	vfio bool
+}
+
+func (c claim) hasAny(units []string) bool {
+	return slices.ContainsFunc(c.units, func(u string) bool { return slices.Contains(units, u) })
 }
 
 func (c claim) deviceKey() string { return keyPrefix + c.podUID + "/" + string(c.device) }
@@ -50,10 +56,14 @@ func (m *manager) claims() (claims []claim, _ error) {
 			}
 			c := claim{podUID: a.PodUID, resource: a.Resource, dir: mount.GetHostPath()}
 			kind, name := wire.Kind(filepath.Base(filepath.Dir(mount.GetContainerPath()))), filepath.Base(mount.GetContainerPath())
-			if kind == wire.KindRDMA {
+			switch kind {
+			case wire.KindRDMA:
 				port := m.portGiven(a, i)
 				c.device, c.port, c.units = wire.KindNIC.Resource(port.Device), port.Port, []string{name}
-			} else {
+			case wire.KindVF, vfioDirs:
+				address := strings.ReplaceAll(name, "-", ":")
+				c.device, c.units, c.vfio = wire.KindVF.Resource(address), []string{address}, kind == vfioDirs
+			default:
 				c.device, c.units = kind.Resource(name), slices.DeleteFunc(slices.Clone(a.Units), func(u string) bool { return deviceName(u) != name })
 			}
 			claims = append(claims, c)
@@ -87,7 +97,7 @@ func (m *manager) live(c claim) bool {
 func (m *manager) claimsOn(all []claim, resource string, units []string) (found []claim, _ error) {
 	pods := map[string]bool{}
 	for _, c := range all {
-		if c.resource == resource && m.live(c) && slices.ContainsFunc(c.units, func(u string) bool { return slices.Contains(units, u) }) {
+		if c.resource == resource && m.live(c) && c.hasAny(units) {
 			found, pods[c.podUID] = append(found, c), true
 		}
 	}

@@ -29,6 +29,9 @@ func (m *manager) fulfil(ctx context.Context, c claim, all []claim) error {
 	if c.device.Kind() == wire.KindNIC {
 		return m.fulfilRDMA(ctx, c, all, kube.Ref(pod))
 	}
+	if c.device.Kind() == wire.KindVF && !c.vfio {
+		return m.exposeRDMA(c)
+	}
 	h, err := m.leaseDevice(ctx, c, all, kube.Ref(pod))
 	if err != nil {
 		return err
@@ -90,18 +93,29 @@ func (m *manager) leaseDevice(ctx context.Context, c claim, all []claim, pod wir
 	if err != nil {
 		return keeper.Holding{}, err
 	}
-	terms := m.Classes[c.resource].Terms
-	if terms.Size = 0; c.device.Kind() != wire.KindNIC {
-		r := m.stock.Load().resource(c.device)
-		if r.Device == nil || r.Device.Shares == 0 {
-			return keeper.Holding{}, fmt.Errorf("this node's provider does not offer %s; see fabricctl resource list", c.device)
-		}
-		terms.Size = min(r.Capacity, r.Capacity/uint64(r.Device.Shares)*uint64(len(units)))
+	var link *wire.LinkParams
+	terms := m.class(c.resource).Terms
+	switch terms.Size = 0; {
+	case c.vfio:
+		link, terms, err = attached(c, terms)
+	case c.device.Kind() != wire.KindNIC:
+		terms.Size, err = m.stock.Load().sizeOf(c.device, len(units))
+	}
+	if err != nil {
+		return keeper.Holding{}, err
 	}
 	return m.Keeper.Acquire(ctx, keeper.Request{
-		Key: c.deviceKey(), Params: wire.Params{Device: &params}, Note: note,
+		Key: c.deviceKey(), Params: wire.Params{Device: &params, Link: link}, Note: note,
 		Want: wire.TokenRequest{Pod: pod, Local: &wire.LocalResource{Resource: c.device, Terms: terms}},
 	})
+}
+
+func (s *stock) sizeOf(device wire.ResourceID, shares int) (uint64, error) {
+	r := s.resource(device)
+	if r.Device == nil || r.Device.Shares == 0 {
+		return 0, fmt.Errorf("this node's provider does not offer %s; see fabricctl resource list", device)
+	}
+	return min(r.Capacity, r.Capacity/uint64(r.Device.Shares)*uint64(shares)), nil
 }
 
 // user says which containers have a claim's device, and which units of it they have.
@@ -118,6 +132,9 @@ func describeDevice(h keeper.Holding) agentapi.Binding {
 	binding := agentapi.Binding{Lease: h.ID, Provider: h.Provider.Name}
 	if gpu := h.Binding.GPU; gpu != nil {
 		binding.GPU = new(agentapi.GPUBinding(*gpu))
+	}
+	if vf := h.Binding.SRIOV; vf != nil {
+		binding.VFIO = &agentapi.VFIOBinding{VF: vf.VF.String(), Index: vf.Index, PF: vf.PF.String(), Group: h.Binding.Device.Nodes[0].Path}
 	}
 	if cxl := h.Binding.CXL; cxl != nil {
 		binding.CXL = &agentapi.CXLBinding{Path: h.Binding.Device.Nodes[0].Path, CXLBinding: *cxl}

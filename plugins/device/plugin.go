@@ -1,4 +1,4 @@
-// Package device is the kubelet device plugin for RDMA, GPUs and CXL memory.
+// Package device is the kubelet device plugin for RDMA, GPUs, CXL memory and VFs.
 //
 // Allocate is told of no pod, may not fail, and is replayed at every container
 // start, so it hands out only names and an empty directory. The leases are taken in
@@ -13,6 +13,7 @@ import (
 	"log/slog"
 	"maps"
 	"os"
+	"slices"
 	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
@@ -36,6 +37,8 @@ type Config struct {
 	Dir string
 	// CDIDir is where the container runtime looks for devices. It defaults to /var/run/cdi.
 	CDIDir string
+	// DeviceInfoDir is where Multus looks for the descriptions of VFs. Empty means that none are written.
+	DeviceInfoDir string
 	// Cgroups is the root of the host's cgroups. Without it no device can be cut off, so
 	// only classes with a region are offered, and their use of the NIC is not leased.
 	Cgroups string
@@ -48,7 +51,8 @@ type Config struct {
 
 // A Class is an extended resource.
 type Class struct {
-	// Kind is wire.KindNIC, wire.KindGPU or wire.KindCXL.
+	// Kind is wire.KindNIC, wire.KindGPU, wire.KindCXL or wire.KindVF. A class of VFs
+	// also gives its terms to each pool of the provider's that has no class.
 	Kind wire.Kind
 	// Terms are those of the lease on the node's own device.
 	Terms wire.Terms
@@ -99,6 +103,7 @@ func Run(ctx context.Context, cfg Config) error {
 			return cfg.Kubelet.ServeDevicePlugin(ctx, resource, &plugin{manager: m, resource: resource})
 		})
 	}
+	group.Go(func() error { return m.servePools(ctx) })
 	m.reconcileUntil(ctx)
 	return group.Wait()
 }
@@ -136,6 +141,9 @@ func (p *plugin) ListAndWatch(_ *deviceplugin.Empty, stream deviceplugin.DeviceP
 				log = log.With("why", why)
 			}
 			log.Info("advertising")
+			if err := p.describeVFs(units); err != nil {
+				log.Warn("cannot describe the VFs to Multus", "err", err)
+			}
 			if err := stream.Send(list); err != nil {
 				return err
 			}
@@ -176,6 +184,9 @@ func (p *plugin) preStart(ctx context.Context, units []string) error {
 	all, err := p.claims()
 	if err != nil {
 		return err
+	}
+	if p.class(p.resource).Kind == wire.KindVF && !slices.ContainsFunc(all, func(c claim) bool { return c.hasAny(units) }) {
+		return nil // A network interface needs no more than its CNI lease.
 	}
 	starting, err := p.claimsOn(all, p.resource, units)
 	if err != nil {

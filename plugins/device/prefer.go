@@ -34,7 +34,7 @@ func (a allocation) stale() bool { return time.Since(a.at) > admissionTime }
 func (r *recentAllocations) add(container *deviceplugin.ContainerAllocateResponse, units []unit) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.list = slices.DeleteFunc(r.list, allocation.stale); len(units) > 0 {
+	if r.list = slices.DeleteFunc(r.list, allocation.stale); len(units) > 0 && len(container.GetMounts()) > 0 {
 		r.list = append(r.list, allocation{time.Now(), container.GetMounts()[0].GetHostPath(), units})
 	}
 }

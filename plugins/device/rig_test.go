@@ -29,8 +29,12 @@ const gpus, nics = "fabricbios.io/gpu", "fabricbios.io/nic"
 // devices binds a device node, as every local transport does.
 type devices struct{ leasetest.Transport }
 
-func (*devices) Bind(context.Context, lease.Lease, wire.Params) (wire.Binding, error) {
-	return wire.Binding{Device: &wire.DeviceBinding{Nodes: []wire.DeviceNode{{Path: "/dev/x", Major: 1}}}}, nil
+func (*devices) Bind(_ context.Context, l lease.Lease, _ wire.Params) (wire.Binding, error) {
+	binding := wire.Binding{Device: &wire.DeviceBinding{Nodes: []wire.DeviceNode{{Path: "/dev/x", Major: 1}}}}
+	if address, err := wire.ParsePCIAddress(l.Resource.Name()); err == nil {
+		binding.SRIOV = &wire.SRIOVBinding{VF: address}
+	}
+	return binding, nil
 }
 
 // A node plays the kubelet. Its GPUs a and b have 4 shares of 10 bytes. Each is behind
@@ -52,6 +56,7 @@ func newNode(t *testing.T) *node {
 	local := &devices{leasetest.Transport{Resources: []wire.Resource{behind("gpu/a", "1"), behind("gpu/b", "2"), behind("nic/first", "2"), behind("nic/second", "1")}}}
 	f := fabrictest.New(t)
 	f.Transports = map[wire.Kind]lease.Transport{wire.KindGPU: local, wire.KindNIC: local}
+	f.Transports[wire.KindVF] = &devices{leasetest.Transport{Resources: []wire.Resource{{ID: wire.KindVF.Resource(firstVF)}}}}
 	n := &node{t: t, api: fake.NewClientset(), provider: f.Provider(t, "n1")}
 
 	sysfs := map[string]string{}

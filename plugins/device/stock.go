@@ -17,7 +17,10 @@ import (
 
 const restockInterval, restockTimeout = 5 * time.Second, 15 * time.Second
 
-var errNoCgroups = errors.New("a device can be taken back only with cgroups of version 2, on Linux 5.14 or later")
+var (
+	errNoCgroups = errors.New("a device can be taken back only with cgroups of version 2, on Linux 5.14 or later")
+	errNotListed = errors.New("this node's provider has not listed its devices yet")
+)
 
 // A stock is what the node had at one moment.
 type stock struct {
@@ -70,11 +73,15 @@ type unit struct {
 	place   *wire.Device
 	// port is set for RDMA.
 	port rdma.Port
+	vf   *wire.VF
 }
 
 // units returns those of an extended resource, and why there are not more that are healthy.
 func (m *manager) units(s *stock, resource string) (units []unit, why error) {
-	class := m.Classes[resource]
+	class := m.class(resource)
+	if class.Kind == wire.KindVF {
+		return s.vfUnits(path.Base(resource), m.Cgroups != "")
+	}
 	if m.Cgroups == "" && !class.Region {
 		return nil, errNoCgroups
 	}
@@ -82,7 +89,7 @@ func (m *manager) units(s *stock, resource string) (units []unit, why error) {
 		return s.rdmaUnits(path.Base(resource), class)
 	}
 	if s.resources == nil {
-		return nil, errors.New("this node's provider has not listed its devices yet")
+		return nil, errNotListed
 	}
 	for _, r := range s.resources {
 		if r.ID.Kind() != class.Kind {

@@ -47,6 +47,8 @@ classes:
     - name: rdma
   gpu: {}
   cxl: {}
+  # For VFIO functions that have no network.
+  vf: {}
 
 # Tell the scheduler of free space, for classes that wait for their first consumer.
 storageCapacity: false

@@ -4,9 +4,11 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"sync"
 
 	"github.com/vishvananda/netlink"
 
+	"fabricbios.io/fabricbios/pkg/host"
 	"fabricbios.io/fabricbios/pkg/wire"
 )
 
@@ -72,6 +74,32 @@ func (v vf) changes(want wire.VFSettings) ([]change, error) {
 }
 
 func differs[T comparable](want, have *T) bool { return want != nil && *want != *have }
+
+// booking makes the check of a NIC's guaranteed rates and their change one step.
+var booking sync.Mutex
+
+// reserve applies a lease's settings, unless its minimum rate would overbook the NIC.
+func (v vf) reserve(want wire.VFSettings, capacities host.Capacities) error {
+	if want.MinRate == nil || *want.MinRate == 0 {
+		return v.configure(want)
+	}
+	booking.Lock()
+	defer booking.Unlock()
+	pf, err := hostLink(v.pf)
+	if err != nil {
+		return err
+	}
+	var booked uint64
+	for _, other := range pf.Attrs().Vfs {
+		if other.ID != v.index {
+			booked += uint64(other.MinTxRate)
+		}
+	}
+	if capacity := capacities.Of(pf.Attrs().Name) / 1e6; capacity != 0 && booked+uint64(*want.MinRate) > capacity {
+		return wire.Errorf(wire.Exhausted, "min_tx_rate is %d, and %s has %d of its %d Mbit/s reserved", *want.MinRate, pf.Attrs().Name, booked, capacity)
+	}
+	return v.configure(want)
+}
 
 // configure applies settings and reads them back.
 func (v vf) configure(want wire.VFSettings) error {

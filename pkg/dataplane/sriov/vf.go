@@ -3,6 +3,7 @@ package sriov
 import (
 	"errors"
 	"fmt"
+	"path/filepath"
 	"slices"
 
 	"github.com/vishvananda/netlink"
@@ -34,26 +35,30 @@ func findVF(id wire.ResourceID) (vf, error) {
 	return vf{device, pf, slices.Index(siblings, device)}, nil
 }
 
-// resourcesOf returns the VFs of the named interface.
-func resourcesOf(pf string) ([]wire.Resource, error) {
-	device, err := host.LinkDevice(pf)
+// vfsOf returns the VFs of the named interface.
+func vfsOf(name string) (vfs []vf, _ error) {
+	pf, err := host.LinkDevice(name)
 	if err != nil {
 		return nil, err
 	}
-	vfs, err := device.VFs()
-	resources := make([]wire.Resource, len(vfs))
-	for i, vf := range vfs {
-		resources[i] = resource(vf)
+	devices, err := pf.VFs()
+	for i, device := range devices {
+		vfs = append(vfs, vf{device, pf, i})
 	}
-	return resources, err
+	return vfs, err
 }
 
-func resource(device host.PCIDevice) wire.Resource {
-	r := wire.Resource{ID: wire.KindVF.Resource(device.String()), Type: wire.TypeNet}
-	if err := checkIdle(device); err != nil {
-		r.Unavailable = err.Error()
+// nics returns the names of the interfaces that can have VFs.
+func nics() (names []string) {
+	paths, _ := filepath.Glob("/sys/class/net/*/device/sriov_numvfs") // The pattern is well formed.
+	for _, path := range paths {
+		names = append(names, filepath.Base(filepath.Dir(filepath.Dir(path))))
 	}
-	return r
+	return names
+}
+
+func (v vf) binding() *wire.SRIOVBinding {
+	return &wire.SRIOVBinding{VF: wire.PCIAddress(v.device), Index: uint16(v.index), PF: wire.PCIAddress(v.pf)}
 }
 
 func hostLink(device host.PCIDevice) (netlink.Link, error) {

@@ -1,10 +1,11 @@
 package shim
 
 import (
+	"cmp"
 	"errors"
-	"fmt"
-	"slices"
+	"path/filepath"
 
+	"github.com/containernetworking/cni/pkg/invoke"
 	"github.com/containernetworking/cni/pkg/types"
 	current "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/containernetworking/plugins/pkg/ipam"
@@ -15,16 +16,19 @@ import (
 )
 
 func add(c call) error {
-	lease, err := parseLease(c.StdinData, c.Args, c.ContainerID)
-	if err != nil {
+	lease, err := parseLease(c.CmdArgs)
+	delegate, unfound := c.delegate()
+	if err = cmp.Or(err, c.badLog, unfound); err != nil {
 		return types.NewError(types.ErrInvalidNetworkConfig, err.Error(), "")
 	}
-	lease.Link.Netns, lease.Link.Name = c.Netns, c.IfName
-	link, err := c.ask(agentapi.NetworkRequest{Verb: agentapi.Add, Lease: lease})
+	link, err := c.ask(agentapi.NetworkRequest{Verb: agentapi.Add, Lease: lease, IPAM: delegate})
 	if err != nil {
 		return err
 	}
-	result, err := c.address(&current.Interface{Name: c.IfName, Mac: link.MAC, PciID: link.PCIAddress, Sandbox: c.Netns})
+	result, err := c.allocate(&current.Interface{Name: c.IfName, Mac: link.MAC, PciID: link.PCIAddress, Sandbox: c.Netns})
+	if err == nil && !link.VFIO {
+		err = ns.WithNetNSPath(c.Netns, func(ns.NetNS) error { return c.configure(result) })
+	}
 	if err == nil {
 		result, err = c.chain(result)
 	}
@@ -34,8 +38,20 @@ func add(c call) error {
 	return types.PrintResult(result, c.conf.CNIVersion)
 }
 
-// address gives the interface its addresses and routes.
-func (c call) address(iface *current.Interface) (*current.Result, error) {
+// delegate says how to call IPAM again, should no DEL come.
+func (c call) delegate() (*agentapi.IPAM, error) {
+	if c.conf.IPAM.Type == "" {
+		return nil, nil
+	}
+	plugin, err := invoke.FindInPath(c.conf.IPAM.Type, filepath.SplitList(c.Path))
+	if err == nil {
+		plugin, err = filepath.Abs(plugin)
+	}
+	return &agentapi.IPAM{Plugin: plugin, Config: c.StdinData, Args: c.Args, Path: c.Path}, ipamError(err)
+}
+
+// allocate gets the interface its addresses and routes.
+func (c call) allocate(iface *current.Interface) (*current.Result, error) {
 	result := &current.Result{CNIVersion: current.ImplementedSpecVersion}
 	if c.conf.IPAM.Type != "" {
 		allocated, err := ipam.ExecAdd(c.conf.IPAM.Type, c.StdinData)
@@ -53,10 +69,26 @@ func (c call) address(iface *current.Interface) (*current.Result, error) {
 	for _, ip := range result.IPs {
 		ip.Interface = new(0)
 	}
-	if len(result.IPs) == 0 {
-		return result, nil
+	return result, nil
+}
+
+// configure runs in the pod's namespace.
+func (c call) configure(result *current.Result) error {
+	link, err := netlink.LinkByName(c.IfName)
+	if err != nil {
+		return err
 	}
-	return result, ns.WithNetNSPath(c.Netns, func(ns.NetNS) error { return ipam.ConfigureIface(c.IfName, result) })
+	result.Interfaces[0].Mtu = link.Attrs().MTU
+	if err := netlink.LinkAddAltName(link, c.altName()); err != nil || len(result.IPs) == 0 {
+		return err
+	}
+	if err := ipam.ConfigureIface(c.IfName, result); err != nil {
+		return err
+	}
+	if err := announce(c.IfName, result.IPs); err != nil {
+		c.log.Warn("the neighbours were not told of the addresses", "err", err)
+	}
+	return nil
 }
 
 // chain appends a result to that of the plugins before this one.
@@ -76,42 +108,4 @@ func (c call) chain(result *current.Result) (*current.Result, error) {
 		all.DNS = result.DNS
 	}
 	return all, nil
-}
-
-// verify is CHECK. It confirms the lease, the interface, and the addresses that ADD reported.
-func verify(c call) error {
-	link, err := c.ask(agentapi.NetworkRequest{Verb: agentapi.Check})
-	if err != nil {
-		return err
-	}
-	if c.conf.PrevResult == nil {
-		return types.NewError(types.ErrInvalidNetworkConfig, "CHECK needs prevResult", "")
-	}
-	result, err := current.NewResultFromResult(c.conf.PrevResult)
-	if err == nil {
-		err = ns.WithNetNSPath(c.Netns, func(ns.NetNS) error { return c.checkInterface(link, result) })
-	}
-	if err != nil || c.conf.IPAM.Type == "" {
-		return err
-	}
-	return ipamError(ipam.ExecCheck(c.conf.IPAM.Type, c.StdinData))
-}
-
-func (c call) checkInterface(leased agentapi.Link, result *current.Result) error {
-	link, err := netlink.LinkByName(c.IfName)
-	if err != nil || link.Attrs().Index != leased.Index {
-		return fmt.Errorf("%s is not the interface of lease %s", c.IfName, leased.Lease)
-	}
-	addresses, err := netlink.AddrList(link, netlink.FAMILY_ALL)
-	if err != nil {
-		return err
-	}
-	for _, ip := range result.IPs {
-		i := ip.Interface
-		ours := i != nil && *i >= 0 && *i < len(result.Interfaces) && result.Interfaces[*i].Name == c.IfName
-		if ours && !slices.ContainsFunc(addresses, netlink.Addr{IPNet: &ip.Address}.Equal) {
-			return fmt.Errorf("%s has lost its address %s", c.IfName, &ip.Address)
-		}
-	}
-	return nil
 }

@@ -3,24 +3,22 @@ package shim
 import (
 	"cmp"
 	"encoding/json"
-	"errors"
 	"fmt"
-	"strings"
 
+	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
 
 	"fabricbios.io/fabricbios/internal/strict"
 	"fabricbios.io/fabricbios/pkg/agentapi"
-	"fabricbios.io/fabricbios/pkg/host"
 	"fabricbios.io/fabricbios/pkg/wire"
 )
 
 // config is every key that ADD accepts. A key that it does not know is an error,
 // so that a typo cannot leave a setting such as spoofchk at its default.
 type config struct {
-	DeviceID string `json:"deviceID"`
-	PF       string `json:"pf"`
-	Master   string `json:"master"`
+	DeviceID string  `json:"deviceID"`
+	PF       string  `json:"pf"`
+	Master   *string `json:"master"`
 
 	LeaseTTL    strict.Text `json:"leaseTTL"`
 	OnLoss      string      `json:"onLoss"`
@@ -37,8 +35,13 @@ type config struct {
 	MinTxRate *int   `json:"min_tx_rate"`
 	MaxTxRate *int   `json:"max_tx_rate"`
 
-	Mode       string `json:"mode"`
-	BCQueueLen int    `json:"bcqueuelen"`
+	Mode            string `json:"mode"`
+	BCQueueLen      int    `json:"bcqueuelen"`
+	LinkInContainer *bool  `json:"linkInContainer"`
+
+	// openLog reads these.
+	LogLevel string `json:"logLevel"`
+	LogFile  string `json:"logFile"`
 
 	// These are CNI's own and Multus's, and are read elsewhere or not at all.
 	CNIVersion    json.RawMessage `json:"cniVersion"`
@@ -60,64 +63,52 @@ type environment struct {
 	K8S_POD_UID, K8S_POD_NAMESPACE, K8S_POD_NAME, MAC types.UnmarshallableString //nolint:revive // See above.
 }
 
-// parseLease turns an ADD's inputs into the lease to ask for, less the namespace and interface.
-func parseLease(stdin []byte, cniArgs, containerID string) (*agentapi.NetworkLease, error) {
+// parseLease turns an ADD's inputs into the lease to ask for.
+func parseLease(args *skel.CmdArgs) (*agentapi.NetworkLease, error) {
 	var c config
-	if err := strict.Unmarshal(stdin, &c); err != nil {
+	if err := strict.Unmarshal(args.StdinData, &c); err != nil {
 		return nil, err
 	}
 	env := environment{CommonArgs: types.CommonArgs{IgnoreUnknown: true}}
-	if err := types.LoadArgs(cniArgs, &env); err != nil {
+	if err := types.LoadArgs(args.Args, &env); err != nil {
 		return nil, fmt.Errorf("CNI_ARGS: %w", err)
 	}
 	// A pod's annotation can set runtimeConfig, so a deviceID there is not believed.
-	var runtime struct{ MAC string }
+	var runtime struct {
+		MAC       string
+		Bandwidth bandwidth
+	}
 	if len(c.RuntimeConfig) > 0 && json.Unmarshal(c.RuntimeConfig, &runtime) != nil {
-		return nil, fmt.Errorf("runtimeConfig is %.80s; want an object whose mac is a string", c.RuntimeConfig)
+		return nil, fmt.Errorf("runtimeConfig is %.200s; want an object whose mac is a string, and whose bandwidth has whole numbers", c.RuntimeConfig)
 	}
 
 	var v values
 	l := &agentapi.NetworkLease{
-		Pod:  wire.Pod{UID: cmp.Or(string(env.K8S_POD_UID), containerID), Namespace: string(env.K8S_POD_NAMESPACE), Name: string(env.K8S_POD_NAME)},
-		Link: wire.LinkParams{MAC: v.mac(cmp.Or(runtime.MAC, string(env.MAC), c.MAC)), MTU: *v.number("mtu", &c.MTU, 65535)},
+		Pod:  wire.Pod{UID: cmp.Or(string(env.K8S_POD_UID), args.ContainerID), Namespace: string(env.K8S_POD_NAMESPACE), Name: string(env.K8S_POD_NAME)},
+		Link: wire.LinkParams{Netns: args.Netns, Name: args.IfName, MAC: v.mac(cmp.Or(runtime.MAC, string(env.MAC), c.MAC)), MTU: *v.number("mtu", &c.MTU, 65535)},
 	}
-	resource, err := c.resource()
+	resource, err := c.resource(l.Pod.UID, args.Netns)
 	if err != nil {
 		return nil, err
 	}
+	terms, err := wire.ParseTerms(string(c.LeaseTTL), c.OnLoss)
 	vf, macvlan := c.vfSettings(&v), c.macvlanParams(&v)
+	runtime.Bandwidth.check(&v)
 	switch {
-	case resource.Kind() == wire.KindMacvlan && vf != wire.VFSettings{}:
-		v.fail("vlan, vlanQoS, spoofchk, trust, link_state and the rates are for a VF; with master, the keys are mode, mtu, mac and bcqueuelen")
+	case resource.Kind() == wire.KindMacvlan && vf != wire.VFSettings{MinRate: vf.MinRate, MaxRate: vf.MaxRate}:
+		v.fail("vlan, vlanQoS, spoofchk, trust and link_state are for a VF, which deviceID or pf asks for, and this is a macvlan")
 	case resource.Kind() == wire.KindMacvlan:
+		terms.Size = runtime.Bandwidth.limitMacvlan(vf, &macvlan)
 		l.Link.Macvlan = macvlan
-	case macvlan != wire.MacvlanParams{}:
-		v.fail("mode and bcqueuelen are for a macvlan, which master asks for")
+	case macvlan != wire.MacvlanParams{} || valueOf(c.LinkInContainer):
+		v.fail("mode, bcqueuelen and linkInContainer are for a macvlan, which master asks for")
 	default:
+		runtime.Bandwidth.limitVF(&v, &vf)
 		vf.MAC = l.Link.MAC
 		l.Link.VF = vf
 	}
-	terms, err := wire.ParseTerms(string(c.LeaseTTL), c.OnLoss)
 	l.Resource = wire.LocalResource{Resource: resource, Terms: terms}
 	return l, cmp.Or(v.err, err)
-}
-
-func (c config) resource() (wire.ResourceID, error) {
-	deviceID, pf, master := strings.TrimSpace(c.DeviceID), strings.TrimSpace(c.PF), strings.TrimSpace(c.Master)
-	switch {
-	case deviceID != "" && pf == "" && master == "":
-		address, err := wire.ParsePCIAddress(deviceID)
-		if err != nil {
-			return "", fmt.Errorf("deviceID: %w", err)
-		}
-		return wire.KindVF.Resource(address.String()), nil
-	case pf != "" && deviceID == "" && master == "":
-		return wire.KindVF.Resource(pf), host.ValidateLinkName("pf", pf)
-	case master != "" && deviceID == "" && pf == "":
-		return wire.KindMacvlan.Resource(master), host.ValidateLinkName("master", master)
-	default:
-		return "", errors.New("set exactly one of deviceID (that VF), pf (any free VF of that NIC) and master (a macvlan on that link)")
-	}
 }
 
 func (c config) vfSettings(v *values) wire.VFSettings {

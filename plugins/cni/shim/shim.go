@@ -8,14 +8,16 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"log/slog"
+	"os"
 	"time"
 
-	"github.com/containernetworking/cni/pkg/invoke"
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/containernetworking/cni/pkg/version"
 	"github.com/containernetworking/plugins/pkg/ipam"
 
+	"fabricbios.io/fabricbios/internal/handover"
 	"fabricbios.io/fabricbios/pkg/agentapi"
 	"fabricbios.io/fabricbios/pkg/wire"
 )
@@ -30,7 +32,7 @@ const (
 // Main runs the CNI command that the environment names, and exits.
 func Main(about string) {
 	skel.PluginMainFuncs(
-		skel.CNIFuncs{Add: command(add), Del: command(del), Check: command(verify), GC: command(gc), Status: command(status)},
+		skel.CNIFuncs{Add: command(locked(add)), Del: command(locked(del)), Check: command(verify), GC: command(gc), Status: command(status)},
 		version.PluginSupports("0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"), about)
 }
 
@@ -40,6 +42,9 @@ type call struct {
 	*skel.CmdArgs
 	conf   types.PluginConf
 	socket string
+	log    *slog.Logger
+	// badLog is what is wrong with the keys of the log.
+	badLog error
 }
 
 func command(run func(call) error) func(*skel.CmdArgs) error {
@@ -50,8 +55,32 @@ func command(run func(call) error) func(*skel.CmdArgs) error {
 			return types.NewError(types.ErrDecodingFailure, err.Error(), "")
 		}
 		c.socket = cmp.Or(own.AgentSocket, agentapi.DefaultSocket)
-		return cniError(run(c))
+		c.log, c.badLog = openLog(args.StdinData)
+		c.log = c.log.With("command", os.Getenv("CNI_COMMAND"), "network", c.conf.Name, "container", c.ContainerID, "interface", c.IfName)
+		c.log.Debug("called", "netns", c.Netns, "args", c.Args)
+		err := run(c)
+		if err != nil {
+			c.log.Error("failed", "err", err)
+		} else {
+			c.log.Info("done")
+		}
+		return cniError(err)
 	}
+}
+
+func locked(run func(call) error) func(call) error {
+	return func(c call) error {
+		ctx, cancel := context.WithTimeout(context.Background(), callTimeout)
+		defer cancel()
+		if err := handover.Beside(c.socket).Lock(ctx, c.attachment()); err != nil {
+			return wire.Errorf(wire.Unavailable, "%w", err)
+		}
+		return run(c)
+	}
+}
+
+func (c call) attachment() agentapi.Attachment {
+	return agentapi.Attachment{Network: c.conf.Name, ContainerID: c.ContainerID, Interface: c.IfName}
 }
 
 func cniError(err error) error {
@@ -60,7 +89,7 @@ func cniError(err error) error {
 	}
 	code := types.ErrInternal
 	switch wire.StatusOf(err) {
-	case wire.Invalid, wire.NotFound:
+	case wire.Invalid, wire.NotFound, wire.Forbidden:
 		code = types.ErrInvalidNetworkConfig
 	case wire.Unavailable, wire.Exhausted, wire.Held:
 		code = types.ErrTryAgainLater
@@ -75,27 +104,8 @@ func cniError(err error) error {
 func (c call) ask(r agentapi.NetworkRequest) (agentapi.Link, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), callTimeout)
 	defer cancel()
-	r.Attachment = agentapi.Attachment{Network: c.conf.Name, ContainerID: c.ContainerID, Interface: c.IfName}
+	r.Attachment = c.attachment()
 	return r.Send(ctx, c.socket)
-}
-
-// del gives the address back only after the interface that has it is gone.
-func del(c call) error {
-	if _, err := c.ask(agentapi.NetworkRequest{Verb: agentapi.Del}); err != nil || c.conf.IPAM.Type == "" {
-		return err
-	}
-	return ipamError(ipam.ExecDel(c.conf.IPAM.Type, c.StdinData))
-}
-
-func gc(c call) error {
-	request := agentapi.NetworkRequest{Verb: agentapi.GC}
-	for _, a := range c.conf.ValidAttachments {
-		request.Keep = append(request.Keep, agentapi.Attachment{Network: c.conf.Name, ContainerID: a.ContainerID, Interface: a.IfName})
-	}
-	if _, err := c.ask(request); err != nil || c.conf.IPAM.Type == "" {
-		return err
-	}
-	return ipamError(invoke.DelegateGC(context.Background(), c.conf.IPAM.Type, c.StdinData, nil))
 }
 
 func status(c call) error {

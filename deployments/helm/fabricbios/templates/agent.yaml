@@ -47,6 +47,7 @@ spec:
             - --state-dir={{ .Values.stateDir }}/agent
             - --kubelet-dir={{ .Values.kubeletDir }}
             - --cni-bin-dir=/host/cni-bin
+            - --host-root=/proc/1/root
             - --classes=/etc/fabricbios/config/classes.yaml
           {{- include "fabricbios.nodeContainer" . | nindent 10 }}
           volumeMounts:
@@ -57,10 +58,12 @@ spec:
             - {name: run, mountPath: /run/fabricbios}
             - {name: cni-bin, mountPath: /host/cni-bin}
             - {name: cdi, mountPath: /var/run/cdi}
+            - {name: device-info, mountPath: /var/run/k8s.cni.cncf.io/devinfo/dp}
       volumes:
         {{- include "fabricbios.nodeVolumes" . | nindent 8 }}
         - {name: state, hostPath: {path: {{ printf "%s/agent" .Values.stateDir | quote }}, type: DirectoryOrCreate}}
         - {name: kubelet, hostPath: {path: {{ .Values.kubeletDir | quote }}, type: Directory}}
         - {name: run, hostPath: {path: /run/fabricbios, type: DirectoryOrCreate}}
         - {name: cdi, hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}}
+        - {name: device-info, hostPath: {path: /var/run/k8s.cni.cncf.io/devinfo/dp, type: DirectoryOrCreate}}
         - {name: cni-bin, hostPath: {path: {{ .Values.cniBinDir | quote }}, type: DirectoryOrCreate}}

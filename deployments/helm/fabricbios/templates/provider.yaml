@@ -22,7 +22,7 @@ spec:
       serviceAccountName: fabricbios-provider
       {{- include "fabricbios.nodePod" . | nindent 6 }}
       initContainers:
-        {{- include "fabricbios.loadModules" (list . "nvmet-tcp macvlan ib_uverbs device_dax") | nindent 8 }}
+        {{- include "fabricbios.loadModules" (list . "nvmet-tcp macvlan vfio-pci vfio_iommu_type1 ib_uverbs device_dax") | nindent 8 }}
       containers:
         - name: provider
           command: [fabricbiosd]

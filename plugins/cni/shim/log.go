@@ -1,0 +1,32 @@
+package shim
+
+import (
+	"encoding/json"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"strings"
+)
+
+// openLog returns the log that the keys logLevel and logFile ask for, which is a
+// usable one even with an error. Without either key, only warnings are written.
+func openLog(stdin []byte) (*slog.Logger, error) {
+	var keys struct{ LogLevel, LogFile string }
+	_ = json.Unmarshal(stdin, &keys) // ADD reports a key of the wrong type.
+	var v values
+	level, out := slog.LevelWarn, os.Stderr
+	if path := strings.TrimSpace(keys.LogFile); path != "" {
+		_ = os.MkdirAll(filepath.Dir(path), 0o755) // Opening the file says what is wrong.
+		f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+		if err != nil {
+			v.err = fmt.Errorf("logFile: %w", err)
+		} else {
+			level, out = slog.LevelInfo, f
+		}
+	}
+	if choice := v.choice("logLevel", keys.LogLevel, "debug", "info", "warning", "error", "panic"); choice != nil {
+		level = []slog.Level{slog.LevelDebug, slog.LevelInfo, slog.LevelWarn, slog.LevelError, slog.LevelError + 1}[*choice]
+	}
+	return slog.New(slog.NewTextHandler(out, &slog.HandlerOptions{Level: level})), v.err
+}
