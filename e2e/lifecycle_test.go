@@ -152,7 +152,7 @@ func TestReplacedPods(t *testing.T) {
 	// The scene's cleanup then compares the kernels with how they began.
 	step(t, "deleting a pod frees its lease", func(t *testing.T) {
 		held := kernelState(t)
-		for _, want := range []string{leases[0].ID.String(), "VFs on the host: 6", "mr 1"} {
+		for _, want := range []string{leases[0].ID.String(), "VFs on the host: 5", "mr 1"} {
 			if !strings.Contains(held, want) {
 				t.Fatalf("the kernels do not show %q while the leases are held:\n%s", want, held)
 			}

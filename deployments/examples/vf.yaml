@@ -9,7 +9,7 @@ spec:
   template:
     metadata:
       labels: {app: vf-example}
-      annotations: {k8s.v1.cni.cncf.io/networks: vf}
+      annotations: {k8s.v1.cni.cncf.io/networks: any-vf}
     spec:
       containers:
         - name: pinger

@@ -1,6 +1,8 @@
 // cnirun calls a CNI plugin through libcni, as Multus does. The lab tests run it on a node.
 //
-// usage: cnirun add|check|del NETNS <config
+// usage: [POD_UID=UID] cnirun add|check|del NETNS <config
+//
+//	cnirun churn NETNS... <config
 package main
 
 import (
@@ -8,10 +10,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log"
 	"os"
 	"path/filepath"
 
 	"github.com/containernetworking/cni/libcni"
+
+	"fabricbios.io/fabricbios/e2e/internal/churn"
 )
 
 func main() {
@@ -22,8 +27,8 @@ func main() {
 }
 
 func run(ctx context.Context, args []string) error {
-	if len(args) != 2 {
-		return errors.New("usage: cnirun add|check|del NETNS <config")
+	if len(args) < 2 {
+		return errors.New("usage: cnirun add|check|del|churn NETNS... <config")
 	}
 	data, err := io.ReadAll(os.Stdin)
 	if err != nil {
@@ -35,7 +40,12 @@ func run(ctx context.Context, args []string) error {
 	}
 	cni := libcni.NewCNIConfig([]string{"/opt/cni/bin"}, nil)
 	pod := &libcni.RuntimeConf{ContainerID: filepath.Base(args[1]), NetNS: args[1], IfName: "net1"}
+	if uid := os.Getenv("POD_UID"); uid != "" {
+		pod.Args = [][2]string{{"IgnoreUnknown", "1"}, {"K8S_POD_UID", uid}}
+	}
 	switch args[0] {
+	case "churn":
+		return churn.Run(ctx, churn.Config{Plugin: "/opt/cni/bin/fabricbios", Network: string(data), Namespaces: args[1:], Cycles: 200, Log: log.New(os.Stdout, "", 0).Printf})
 	case "add":
 		result, err := cni.AddNetwork(ctx, network, pod)
 		if err != nil {

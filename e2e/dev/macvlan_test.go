@@ -121,13 +121,14 @@ func TestLeasesWithNoDelAreReclaimed(t *testing.T) {
 	vanished, forgotten, kept := n.newPod("vanished"), n.newPod("forgotten"), n.newPod("kept")
 	check.OK(t, errors.Join(n.add(vanished, ""), n.add(forgotten, ""), n.add(kept, "")))
 	vanished.vanish()
-	check.Eventually(t, "one lease is reclaimed", func() bool { return len(n.leases()) == 2 })
+	check.Eventually(t, "one lease and its address are reclaimed", func() bool { return len(n.leases()) == 2 && n.addressesInUse() == 2 })
 
 	check.OK(t, os.RemoveAll(n.dir+"/results")) // Or libcni would send the DEL itself.
 	valid := &libcni.GCArgs{ValidAttachments: []types.GCAttachment{{ContainerID: kept.ContainerID, IfName: kept.IfName}}}
 	check.OK(t, n.cni.GCNetworkList(t.Context(), n.network(""), valid))
 	check.Is(t, forgotten.ping(), unix.ENETUNREACH)
 	check.OK(t, kept.ping())
+	check.Equal(t, n.addressesInUse(), 1)
 }
 
 func TestAFailedAddLeavesNothing(t *testing.T) {
@@ -139,13 +140,5 @@ func TestAFailedAddLeavesNothing(t *testing.T) {
 	check.Says(t, n.add(p, ""), "ipam")
 
 	check.Equal(t, n.leases(), nil)
-	check.OK(t, p.do(func() error {
-		links, err := netlink.LinkList()
-		for _, link := range links {
-			if link.Type() == "macvlan" {
-				return fmt.Errorf("the pod has %s", link.Attrs().Name)
-			}
-		}
-		return err
-	}))
+	check.Equal(t, p.links(t), nil)
 }

@@ -56,7 +56,8 @@ func runIsolated() (code int, _ error) {
 		return 0, err
 	}
 	defer os.RemoveAll(dir)
-	build := exec.Command("go", "build", "-trimpath", "-o", dir+"/", "../../cmd/...", "github.com/containernetworking/plugins/plugins/ipam/host-local")
+	build := exec.Command("go", "build", "-trimpath", "-o", dir+"/", "../../cmd/...",
+		"github.com/containernetworking/plugins/plugins/ipam/host-local", "github.com/containernetworking/plugins/plugins/ipam/static")
 	build.Stderr = os.Stderr
 	if err := errors.Join(build.Run(), os.Rename(dir+"/fabricbios-cni", dir+"/fabricbios")); err != nil {
 		fmt.Fprintln(os.Stderr, "build the binaries:", err)
@@ -77,7 +78,7 @@ func runIsolated() (code int, _ error) {
 
 const echoAddress = "10.99.0.1:7"
 
-// layOutNetwork makes the link "uplink", whose far end echoes UDP.
+// layOutNetwork makes the link "uplink", which has the default route and whose far end echoes UDP.
 func layOutNetwork() error {
 	err := netlink.LinkAdd(&netlink.Veth{LinkAttrs: netlink.LinkAttrs{Name: "uplink"}, PeerName: "far"})
 	for _, name := range []string{"lo", "uplink", "far"} {
@@ -85,6 +86,7 @@ func layOutNetwork() error {
 	}
 	far := &netlink.Addr{IPNet: &net.IPNet{IP: net.IPv4(10, 99, 0, 1), Mask: net.CIDRMask(24, 32)}}
 	err = errors.Join(err, netlink.AddrAdd(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "far"}}, far),
+		netlink.RouteAdd(&netlink.Route{LinkIndex: index("uplink"), Dst: &net.IPNet{IP: net.IPv4zero, Mask: net.CIDRMask(0, 32)}}),
 		// A kernel without macvlan fails here, and the tests are skipped.
 		netlink.LinkAdd(&netlink.Macvlan{LinkAttrs: netlink.LinkAttrs{Name: "probe", ParentIndex: index("uplink")}}))
 	if err != nil {
@@ -130,6 +132,7 @@ func newNode(t *testing.T) *node {
 	check.OK(t, err)
 	t.Cleanup(func() { os.RemoveAll(dir) })
 	n := &node{t: t, dir: dir, listen: "127.0.0.1:0", block: nodes.Add(1)%24 + 1, cni: libcni.NewCNIConfigWithCacheDir([]string{bin}, dir, nil)}
+	check.OK(t, os.WriteFile(dir+"/provider.yaml", []byte("links: [{name: uplink, mbps: 100}]"), 0o600))
 	n.startAgent() // First, to show that it waits.
 	n.startProvider()
 	var endpoint struct{ Address string }
@@ -154,7 +157,7 @@ func kill(cmd *exec.Cmd) {
 }
 
 func (n *node) startProvider() {
-	n.provider = n.start("fabricbiosd", "--listen", n.listen)
+	n.provider = n.start("fabricbiosd", "--listen", n.listen, "--config", n.dir+"/provider.yaml")
 	check.Eventually(n.t, "the provider answers", func() bool { _, err := n.fabricctl("lease", "list"); return err == nil })
 }
 

@@ -11,6 +11,7 @@ deploy() {
   kubectl apply -f "$HERE/manifests/classes.yaml" >/dev/null
   await 120 "the controller's operator identity" copy_operator
   await 180 "both providers to announce themselves" providers_announced
+  await 120 "the providers to create the VFs" guest n1 test -e /sys/class/net/eth1/device/virtfn6/vfio-dev
 }
 
 # fabricctl runs natively, as the controller's operator. Under emulation, kubectl exec takes seconds.

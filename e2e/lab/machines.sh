@@ -60,6 +60,8 @@ start_guest() {
   local node=$1 n=${1#n} accel=(-accel tcg -cpu "Westmere,-hypervisor" -smp 1)
   # Coarse timers spare it the Go runtime's 20 µs sleeps.
   local quick="highres=off mitigations=off init_on_alloc=0 norandmaps nowatchdog apparmor=0 audit=0 cryptomgr.notests tsc=reliable quiet"
+  # Interrupt remapping would cost KVM its in-kernel interrupt controller.
+  local iommu="intel_iommu=on iommu=pt vfio_iommu_type1.allow_unsafe_interrupts=1"
   # /dev/kvm can exist on a CPU that cannot use it.
   if [[ -w /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo; then accel=(-accel kvm -cpu "host,-hypervisor" -smp 2); fi
   local disk disks=(disk.img run/images.img) drives=()
@@ -69,8 +71,8 @@ start_guest() {
   done
   tree_daemon "$node" qemu-system-x86_64 "${accel[@]}" -m 3G,maxmem=8G,slots=4 -machine q35,cxl=on \
     -nodefaults -display none -serial stdio -kernel /vmlinuz -initrd /lab/initrd.img \
-    -append "console=ttyS0 $quick lab_node=$n" \
-    "${drives[@]}" \
+    -append "console=ttyS0 $quick $iommu lab_node=$n" \
+    -device intel-iommu,intremap=off "${drives[@]}" \
     -fsdev local,id=share,path=/lab/run/share,security_model=none -device virtio-9p-pci,fsdev=share,mount_tag=share \
     -device virtio-rng-pci \
     -netdev "tap,id=cluster,ifname=$node-0,script=no,downscript=no" -device "virtio-net-pci,netdev=cluster,mac=52:54:00:00:00:0$n" \

@@ -15,6 +15,7 @@ classes:
     - {name: rdma-nic, memory: none, leaseTTL: 60s, onLoss: keep}
   gpu: {leaseTTL: 60s, onLoss: keep}
   cxl: {leaseTTL: 60s, onLoss: keep}
+  vf: {leaseTTL: 60s, onLoss: keep}
 provider:
   gpuShareMode: fractional
   config:
@@ -25,5 +26,9 @@ provider:
     poolReserve: 64Mi
     gpu: {shares: 2}
     cxl: {sliceSize: 32Mi}
+    vfPools:
+      - {name: vfio, providers: [n1], pfs: [eth1], vfs: 6, use: vfio}
+      - {providers: [n1], vfs: 4-5, vendors: ["8086"], devices: ["10ca"]}
+      - {name: open, pfs: [eth1], count: 7, advertise: false}
 storageClass:
   parameters: {pool: n2/default, leaseTTL: 60s}
