@@ -87,8 +87,7 @@ func RunHelper(in io.Reader, out io.Writer) error {
 		return err
 	}
 	phases, ok := map[step][]func(export) error{
-		// After a reboot, a host that connects before its subsystem is linked gives up
-		// for good. So every subsystem is built before the first link opens the port.
+		// Every subsystem is built before the first link opens the port.
 		stepExport: {export.build, export.link, export.anchor},
 		stepCheck:  {export.check},
 		stepCutOff: {export.cutOff},
@@ -101,6 +100,11 @@ func RunHelper(in io.Reader, out io.Writer) error {
 	for i, intent := range j.Intents {
 		if err := wire.Unmarshal(intent, &exports[i]); err != nil {
 			return err
+		}
+	}
+	if j.Step == stepExport && len(exports) > 1 {
+		if gate, err := refuseConnections(exports); err == nil { // Without BPF, most of the hosts still get their exports back.
+			defer gate.Close()
 		}
 	}
 	for _, phase := range phases {

@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"os"
 	"os/exec"
@@ -159,6 +160,30 @@ func TestKernelRebuildsAnExportOfAnEarlierBoot(t *testing.T) {
 		check.OK(t, r.Recover(t.Context(), []lease.Lease{l})[l.ID])
 	}
 	open(t, l)
+}
+
+func TestKernelAcceptsNoHostUntilEveryExportIsBack(t *testing.T) {
+	const listen = "127.0.0.1:4540"
+	r := newRig(t, listen)
+	leases := make([]lease.Lease, 12)
+	for i := range leases {
+		l := lease.Lease{ID: wire.NewLeaseID(), Resource: r.volume.Resource(), EarlierBoot: true}
+		var err error
+		l.Intent, err = r.Prepare(t.Context(), l, wire.Params{})
+		check.OK(t, err)
+		t.Cleanup(func() { check.OK(t, r.Teardown(context.WithoutCancel(t.Context()), l)) })
+		leases[i] = l
+	}
+	go r.Recover(t.Context(), leases)
+	for start := time.Now(); time.Since(start) < time.Minute; {
+		if conn, err := net.Dial("tcp", listen); err == nil {
+			defer conn.Close()
+			break
+		}
+	}
+	linked, err := list(configfs + "/ports/4540/subsystems")
+	check.OK(t, err)
+	check.Equal(t, len(linked), len(leases)+1)
 }
 
 func TestKernelRestoresAnExportWhenItsAddressComes(t *testing.T) {
