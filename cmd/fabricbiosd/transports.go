@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"fabricbios.io/fabricbios/internal/config"
+	"fabricbios.io/fabricbios/pkg/audit"
 	"fabricbios.io/fabricbios/pkg/dataplane/cxl"
 	"fabricbios.io/fabricbios/pkg/dataplane/gpu"
 	"fabricbios.io/fabricbios/pkg/dataplane/macvlan"
@@ -59,7 +60,10 @@ func (o *options) providerConfig(name string, ip netip.Addr, log *slog.Logger) (
 		}),
 	}
 	clock, err := host.NewClock()
-	return provider.Config{Name: name, StateDir: o.StateDir, Transports: transports, Volumes: storage, Zone: strings.TrimSpace(file.Zone), Clock: clock, Log: log}, err
+	return provider.Config{
+		Name: name, StateDir: o.StateDir, Transports: transports, Volumes: storage, Zone: strings.TrimSpace(file.Zone), Clock: clock, Log: log,
+		Audit: audit.Rotation{FileSize: int64(file.Audit.FileSize), Files: file.Audit.Files},
+	}, err
 }
 
 func (o *options) gpus(file config.Provider) (*gpu.Transport, error) {

@@ -57,6 +57,8 @@ func TestABadProviderFileNamesTheKeyAndWhatIsAllowed(t *testing.T) {
 		"gpu: {driverRoot: run}":                {"gpu.driverRoot", "absolute"},
 		`gpu: {exclude: [a, "["]}`:              {"gpu.exclude[1]", "pattern"},
 		"cxl: {sliceSize: 3Mi}":                 {"cxl.sliceSize", "multiple of 2Mi"},
+		"audit: {fileSize: 64}":                 {"audit.fileSize", "4Ki"},
+		"audit: {files: 0}":                     {"audit.files", "1 to"},
 		"- a":                                   {"an object"},
 		"nvme: [":                               {"line 1"},
 		"nvme: {port: 1}\n---\nnvme: {port: 2}": {"one YAML document"},

@@ -50,6 +50,10 @@ type Provider struct {
 	// VFPools is nil if the file has no such key, which opens every VF to CNI.
 	VFPools []VFPool `json:"vfPools"`
 	Links   []Link   `json:"links"`
+	Audit   struct {
+		FileSize Size `json:"fileSize"`
+		Files    int  `json:"files"`
+	} `json:"audit"`
 }
 
 // A Pool is a directory of volumes, or an LVM thin pool.
@@ -96,6 +100,7 @@ func LoadProvider(path string) (Provider, error) {
 	p := Provider{PoolReserve: 1 << 30}
 	p.NVMe.Port, p.RDMA.Memory = 4420, 1<<30
 	p.GPU.DriverRoot, p.GPU.Shares, p.GPUDirect.Memory, p.CXL.SliceSize = "/", 4, 1<<30, 1<<30
+	p.Audit.FileSize, p.Audit.Files = 64<<20, 7
 	err := load(path, &p)
 	return p, err
 }
@@ -119,7 +124,17 @@ func (p *Provider) validate() error {
 		return fmt.Errorf("nvme.port is %d; want 1 to 65535", p.NVMe.Port)
 	}
 	_, err := p.Network("")
-	return cmp.Or(err, p.validateDevices())
+	return cmp.Or(err, p.validateDevices(), p.validateAudit())
+}
+
+func (p *Provider) validateAudit() error {
+	if size := p.Audit.FileSize; size != 0 && (size < 4<<10 || size > 1<<40) {
+		return fmt.Errorf("audit.fileSize is %d bytes; want 4Ki to 1Ti, or 0 not to rotate", size)
+	}
+	if p.Audit.Files < 1 || p.Audit.Files > 10000 {
+		return fmt.Errorf("audit.files is %d; want 1 to 10000", p.Audit.Files)
+	}
+	return nil
 }
 
 func (p *Provider) validateDevices() error {

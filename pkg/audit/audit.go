@@ -4,6 +4,7 @@ package audit
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"sync"
@@ -47,16 +48,21 @@ type Record struct {
 
 // A Log appends records to a file.
 type Log struct {
-	provider string
+	path, provider string
 
-	mu   sync.Mutex
-	file *os.File
-	torn bool // the file ends inside a line
+	mu       sync.Mutex
+	file     *os.File
+	torn     bool // the file ends inside a line
+	rotation Rotation
+}
+
+func create(path string) (*os.File, error) {
+	return os.OpenFile(path, os.O_RDWR|os.O_APPEND|os.O_CREATE, 0o600)
 }
 
 // Open opens or creates the log of the named provider.
 func Open(path, provider string) (*Log, error) {
-	file, err := os.OpenFile(path, os.O_RDWR|os.O_APPEND|os.O_CREATE, 0o600)
+	file, err := create(path)
 	if err != nil {
 		return nil, err
 	}
@@ -68,7 +74,7 @@ func Open(path, provider string) (*Log, error) {
 	if err != nil {
 		return nil, errors.Join(err, file.Close())
 	}
-	return &Log{provider: provider, file: file, torn: last[0] != '\n'}, nil
+	return &Log{path: path, provider: provider, file: file, torn: last[0] != '\n'}, nil
 }
 
 // Write appends a record. It reaches the disk with the kernel's next writeback.
@@ -87,19 +93,18 @@ func (l *Log) Write(r Record) error {
 	if n > 0 {
 		l.torn = err != nil
 	}
-	return err
-}
-
-// Reader returns the records written so far.
-func (l *Log) Reader() (io.Reader, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	info, err := l.file.Stat()
 	if err != nil {
-		return nil, err
+		return err
 	}
-	return io.NewSectionReader(l.file, 0, info.Size()), nil
+	if err := l.rotateIfFull(); err != nil {
+		return fmt.Errorf("rotate the audit log: %w", err)
+	}
+	return nil
 }
 
 // Close syncs and closes the log.
-func (l *Log) Close() error { return errors.Join(l.file.Sync(), l.file.Close()) }
+func (l *Log) Close() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return errors.Join(l.file.Sync(), l.file.Close())
+}

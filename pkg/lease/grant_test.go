@@ -2,6 +2,7 @@ package lease_test
 
 import (
 	"context"
+	"io"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -44,6 +45,19 @@ func TestASpentTokenStaysOnRecordWhileTheWallClockIsBehind(t *testing.T) {
 		r.machine.with(func() { r.machine.wallStep = -time.Hour })
 		time.Sleep(time.Hour)
 		check.Is(t, r.try(tok), wire.Replayed)
+	})
+}
+
+func TestWithoutTheAuditLogGrantsAreRefusedAndTeardownsGoOn(t *testing.T) {
+	test(t, func(t *testing.T, r *rig) {
+		held := token(disk, "a")
+		check.OK(t, r.try(held))
+		r.machine.with(func() { r.machine.auditErr = io.ErrShortWrite })
+		ended, err := r.Revoke(t.Context(), held.ID, "operator", "")
+		check.OK(t, err)
+		check.Equal(t, ended.State, wire.StateEnded)
+		check.Is(t, r.try(token(disk, "b")), io.ErrShortWrite)
+		check.Equal(t, r.Leases(), nil)
 	})
 }
 

@@ -36,6 +36,7 @@ type machine struct {
 	data      map[string]map[string][]byte
 	deadlines map[wire.LeaseID]store.Instant
 	records   []audit.Record
+	auditErr  error
 	// While frozen is open, writes wait for it and are then lost.
 	frozen   chan struct{}
 	full     bool
@@ -102,10 +103,14 @@ func (m *machine) Clear(id wire.LeaseID) error {
 	return nil
 }
 
-func (m *machine) Write(r audit.Record) error {
+func (m *machine) Write(r audit.Record) (err error) {
 	m.stall()
-	m.with(func() { m.records = append(m.records, r) })
-	return nil
+	m.with(func() {
+		if err = m.auditErr; err == nil {
+			m.records = append(m.records, r)
+		}
+	})
+	return err
 }
 
 func (m *machine) stall() {

@@ -36,6 +36,8 @@ type Config struct {
 	StepTimeout time.Duration
 	// Zone is announced, for the placement of volumes.
 	Zone string
+	// Audit bounds the audit log.
+	Audit audit.Rotation
 }
 
 // Volumes is the storage behind the volume transport.
@@ -90,6 +92,7 @@ func Open(cfg Config) (_ *Provider, err error) {
 		return nil, err
 	}
 	p.closers = append(p.closers, p.audit)
+	p.audit.SetRotation(cfg.Audit)
 	p.table, err = lease.Open(lease.Config{
 		Node: cfg.Name, Transports: cfg.Transports, Store: db, Deadlines: deadlines,
 		Clock: cfg.Clock, Audit: p.audit, Log: cfg.Log, StepTimeout: cfg.StepTimeout,
