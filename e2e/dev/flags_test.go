@@ -29,6 +29,9 @@ func TestABadCommandLineNamesTheFlagAndWhatIsAllowed(t *testing.T) {
 		"fabricctl --state-dir D lease lst":                          {`"lst"`, "list"},
 		"fabricctl --state-dir D lease revoke":                       {"revoke ID"},
 		"fabricctl --state-dir D lease revoke pod":                   {`"pod"`, "hexadecimal"},
+		"fabricctl --state-dir D lease revoke abcd --pod a/b":        {"revoke ID", "--pod"},
+		"fabricctl --state-dir D lease list --pod a/b/c":             {"--pod", "NAMESPACE/NAME"},
+		"fabricctl --state-dir D audit --lease x":                    {`"x"`, "hexadecimal"},
 		"fabricctl --state-dir D lease show abcd":                    {"no lease abcd"},
 		"fabricctl --state-dir D resource remediate macvlan/nothing": {"no resource", "resource list"},
 	} {

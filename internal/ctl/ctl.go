@@ -27,12 +27,12 @@ type options struct {
 
 // A fabric is one run's connection to the providers.
 type fabric struct {
-	self      *identity.Self
-	client    *control.Client
-	server    control.Peer
-	providers []wire.Provider
-	out       io.Writer
-	json      bool
+	self        *identity.Self
+	client      *control.Client
+	server      control.Peer
+	providers   []wire.Provider
+	out, errOut io.Writer
+	json        bool
 }
 
 // Command returns the root command.
@@ -73,7 +73,7 @@ func (o *options) command(use, short string, run func(*fabric, context.Context, 
 		RunE: func(cmd *cobra.Command, args []string) error {
 			ctx, cancel := context.WithTimeout(cmd.Context(), o.timeout)
 			defer cancel()
-			f, err := o.connect(ctx, cmd.OutOrStdout())
+			f, err := o.connect(ctx, cmd)
 			if err != nil {
 				return err
 			}
@@ -83,7 +83,7 @@ func (o *options) command(use, short string, run func(*fabric, context.Context, 
 	}
 }
 
-func (o *options) connect(ctx context.Context, out io.Writer) (*fabric, error) {
+func (o *options) connect(ctx context.Context, cmd *cobra.Command) (*fabric, error) {
 	format := strings.ToLower(o.output)
 	if format != "table" && format != "json" {
 		return nil, fmt.Errorf("--output is %q; want table or json", o.output)
@@ -100,7 +100,7 @@ func (o *options) connect(ctx context.Context, out io.Writer) (*fabric, error) {
 	if err != nil {
 		return nil, err
 	}
-	f := &fabric{self: self, client: control.NewClient(self), server: server, out: out, json: format == "json"}
+	f := &fabric{self: self, client: control.NewClient(self), server: server, out: cmd.OutOrStdout(), errOut: cmd.ErrOrStderr(), json: format == "json"}
 	known, err := control.Call(ctx, f.client, server, wire.ProviderQuery, wire.Empty{})
 	var names []string
 	for _, p := range known.Providers {

@@ -11,7 +11,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"fabricbios.io/fabricbios/pkg/capability"
 	"fabricbios.io/fabricbios/pkg/control"
 	"fabricbios.io/fabricbios/pkg/wire"
 )
@@ -50,15 +49,24 @@ func viewLease(p wire.Provider, l wire.Lease) leaseView {
 }
 
 func (o *options) leaseCommand() *cobra.Command {
-	var note string
-	revoke := o.command("revoke ID", "End a lease now, and bar its pods from the resource", func(f *fabric, ctx context.Context, args []string) error {
-		return f.revoke(ctx, args[0], note)
+	show := o.command("show ID", "Show one lease, by its ID or the start of it", (*fabric).showLease)
+	show.ValidArgsFunction = o.complete((*fabric).leaseIDs)
+	return group("lease", "List, show and revoke leases", o.listCommand(), show, o.revokeCommand())
+}
+
+func (o *options) listCommand() *cobra.Command {
+	var chosen filter
+	var watch bool
+	var cmd *cobra.Command
+	cmd = o.command("list", "List the leases that have not ended", func(f *fabric, ctx context.Context, _ []string) error {
+		if watch {
+			return f.watchLeases(cmd.Context(), chosen) // Not ctx, which has the timeout.
+		}
+		return f.listLeases(ctx, chosen)
 	})
-	revoke.Flags().StringVar(&note, "note", "", "`text` for the audit log")
-	return group("lease", "List, show and revoke leases",
-		o.command("list", "List the leases that have not ended", (*fabric).listLeases),
-		o.command("show ID", "Show one lease, by its ID or the start of it", (*fabric).showLease),
-		revoke)
+	chosen.addFlags(cmd)
+	cmd.Flags().BoolVarP(&watch, "watch", "w", false, "then print each change, until interrupted")
+	return cmd
 }
 
 func (f *fabric) queryLeases(ctx context.Context, query wire.QueryRequest) ([]leaseView, error) {
@@ -76,8 +84,9 @@ func (f *fabric) queryLeases(ctx context.Context, query wire.QueryRequest) ([]le
 	})
 }
 
-func (f *fabric) listLeases(ctx context.Context, _ []string) error {
+func (f *fabric) listLeases(ctx context.Context, chosen filter) error {
 	leases, err := f.queryLeases(ctx, wire.QueryRequest{})
+	leases = chosen.among(leases)
 	rows := [][]string{{"ID", "TYPE", "PROVIDER", "RESOURCE", "HOLDER", "POD", "STATE", "EXPIRES"}}
 	for _, l := range leases {
 		var left string
@@ -91,11 +100,19 @@ func (f *fabric) listLeases(ctx context.Context, _ []string) error {
 
 var idPrefix = regexp.MustCompile(`^[0-9a-f]{4,32}$`)
 
-// findLease takes a whole ID, which finds an ended lease too, or the start of a live one's.
-func (f *fabric) findLease(ctx context.Context, given string) (leaseView, error) {
+func parseIDPrefix(given string) (string, error) {
 	prefix := strings.ToLower(strings.ReplaceAll(strings.TrimSpace(given), "-", ""))
 	if !idPrefix.MatchString(prefix) {
-		return leaseView{}, fmt.Errorf("%q is not a lease ID; want 4 to 32 hexadecimal digits", given)
+		return "", fmt.Errorf("%q is not a lease ID; want 4 to 32 hexadecimal digits", given)
+	}
+	return prefix, nil
+}
+
+// findLease takes a whole ID, which finds an ended lease too, or the start of a live one's.
+func (f *fabric) findLease(ctx context.Context, given string) (leaseView, error) {
+	prefix, err := parseIDPrefix(given)
+	if err != nil {
+		return leaseView{}, err
 	}
 	var query wire.QueryRequest
 	if id := new(wire.LeaseID); id.UnmarshalText([]byte(prefix)) == nil {
@@ -126,24 +143,4 @@ func (f *fabric) showLease(ctx context.Context, args []string) error {
 		[]string{"Terms:", fmt.Sprintf("TTL %s, grace %s, onLoss %s", l.TTL, l.Grace, l.OnLoss)},
 		[]string{"Granted:", timestamp(l.GrantedAt)}, []string{"Expires:", timestamp(l.ExpiresAt)}, []string{"Ended:", timestamp(l.EndedAt)},
 		[]string{"Fence:", l.Fence.String()})
-}
-
-// revoke succeeds only if the provider has verified the teardown.
-func (f *fabric) revoke(ctx context.Context, id, note string) error {
-	l, err := f.findLease(ctx, id)
-	if err != nil {
-		return err
-	}
-	signed, err := capability.Revoke(f.self, l.Provider, l.ID, note)
-	if err != nil {
-		return err
-	}
-	ended, err := control.Call(ctx, f.client, control.ProviderPeer(l.provider), wire.RevokeBroadcast, signed)
-	if err != nil {
-		return fmt.Errorf("the revocation of %s is not confirmed: %w", l.ID, err)
-	}
-	if l = viewLease(l.provider, ended); l.Fence != nil {
-		return fmt.Errorf("lease %s is revoked, but its teardown failed and %s on %s is FENCED: %s", l.ID, l.Fence.Resource, l.Provider, l.Fence)
-	}
-	return f.show(l, []string{fmt.Sprintf("lease %s revoked; %s has verified that access to %s has ended", l.ID, l.Provider, l.Resource)})
 }

@@ -60,9 +60,9 @@ func viewResource(p wire.Provider, r wire.Resource) resourceView {
 }
 
 func (o *options) resourceCommand() *cobra.Command {
-	return group("resource", "List resources and clear fences",
-		o.command("list", "List what each provider has", (*fabric).listResources),
-		o.command("remediate ID", "Tear a FENCED resource down again, reset and test it if it is a GPU, and clear its fence if that is verified", (*fabric).remediate))
+	remediate := o.command("remediate ID", "Tear a FENCED resource down again, reset and test it if it is a GPU, and clear its fence if that is verified", (*fabric).remediate)
+	remediate.ValidArgsFunction = o.complete((*fabric).fencedIDs)
+	return group("resource", "List resources and clear fences", o.command("list", "List what each provider has", (*fabric).listResources), remediate)
 }
 
 func (f *fabric) queryResources(ctx context.Context) ([]resourceView, error) {
