@@ -12,7 +12,7 @@ LAB := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=FABRICBIOS_LAB_DIR,F
 BUILD := go build -ldflags '-s -w -X fabricbios.io/fabricbios/internal/version.version=$(VERSION)' -o '$(BIN)/'
 E2E := go test -tags e2e -count=1 -v ./e2e
 
-.PHONY: help build gpu-check image test lint try demo e2e e2e-full lab-up lab-redeploy lab-down
+.PHONY: help build gpu-check dist image test lint try demo e2e e2e-full lab-up lab-redeploy lab-down
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-13s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -24,6 +24,9 @@ build: ## Build the image's binaries into bin/
 
 gpu-check: ## Build bin/fabricbios-gpu-check, to copy to a machine with an NVIDIA GPU
 	$(BUILD) ./cmd/fabricbios-gpu-check
+
+dist: ## Pack the binaries, the chart and the systemd unit into dist/, with checksums
+	@scripts/dist.sh '$(VERSION)' '$(CURDIR)/dist'
 
 image: ## Build the container image
 	docker build --build-arg VERSION=$(VERSION) -t $(IMAGE) .
