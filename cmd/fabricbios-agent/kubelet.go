@@ -54,6 +54,10 @@ func (o *options) kubeletServices(node string) ([]service, error) {
 		},
 		func(ctx context.Context, _ *keeper.Keeper, _ *slog.Logger) error { return pods.Run(ctx) },
 		func(ctx context.Context, k *keeper.Keeper, log *slog.Logger) error {
+			pods.WarnOfRisks(ctx, k, log)
+			return nil
+		},
+		func(ctx context.Context, k *keeper.Keeper, log *slog.Logger) error {
 			return csi.RunNode(ctx, csi.NodeConfig{
 				Name: node, Version: version.String(), Keeper: k, Kubelet: kube.Kubelet{Dir: o.kubeletDir, Log: log}, Log: log,
 				Zone: func(ctx context.Context) (string, error) { return kube.ZoneOf(ctx, client, node) },

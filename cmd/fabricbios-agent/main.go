@@ -89,6 +89,7 @@ func (o *options) run(ctx context.Context, log *slog.Logger) error {
 		return err
 	}
 	defer k.Close()
+	o.ServeMetrics(ctx, k.Metrics(), log)
 
 	group, ctx := errgroup.WithContext(ctx)
 	for _, serve := range services {

@@ -82,6 +82,9 @@ func (o *options) config(ctx context.Context, log *slog.Logger) (controller.Conf
 	if cfg.Kube, err = kube.NewClient(o.kubeconfig); err != nil {
 		return cfg, err
 	}
+	if cfg.Dynamic, err = kube.NewDynamicClient(o.kubeconfig); err != nil {
+		return cfg, err
+	}
 	cfg.CA, err = controller.EnsureCA(ctx, cfg.Kube, o.namespace)
 	return cfg, err
 }

@@ -65,6 +65,7 @@ func (o *options) run(ctx context.Context, log *slog.Logger) error {
 	if err != nil {
 		return err
 	}
+	o.ServeMetrics(ctx, p.Metrics(), log)
 	serve := o.serveInCluster
 	if o.Dev {
 		serve = o.serveAlone

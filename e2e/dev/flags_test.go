@@ -19,6 +19,7 @@ func TestABadCommandLineNamesTheFlagAndWhatIsAllowed(t *testing.T) {
 		"fabricbiosd --state-dir D --dev --log-level loud":           {"--log-level", "debug, info, warn or error"},
 		"fabricbiosd --state-dir D --dev --config D/missing":         {"missing", "no such file"},
 		"fabricbiosd --state-dir D --dev --listen 127.0.0.1:0":       {"in use by another process"},
+		"fabricbiosd --state-dir D --dev --metrics-listen 7413":      {"--metrics-listen", "HOST:PORT"},
 		"fabricbiosd --lisen x":                                      {"--lisen", "--listen"},
 		"fabricbios-agent --state-dir D --dev":                       {"in use by another process"},
 		"fabricbios-agent --controller 127.0.0.1:1 --kubelet-dir x":  {"--kubelet-dir", "absolute"},

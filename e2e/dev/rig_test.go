@@ -117,7 +117,7 @@ type node struct {
 	dir, listen     string
 	provider, agent *exec.Cmd
 	cni             *libcni.CNIConfig
-	block           int32
+	id              int32
 }
 
 var nodes atomic.Int32
@@ -131,7 +131,7 @@ func newNode(t *testing.T) *node {
 	dir, err := os.MkdirTemp("", "node") //nolint:usetesting // A test's own directory has too long a name for a socket.
 	check.OK(t, err)
 	t.Cleanup(func() { os.RemoveAll(dir) })
-	n := &node{t: t, dir: dir, listen: "127.0.0.1:0", block: nodes.Add(1)%24 + 1, cni: libcni.NewCNIConfigWithCacheDir([]string{bin}, dir, nil)}
+	n := &node{t: t, dir: dir, listen: "127.0.0.1:0", id: nodes.Add(1), cni: libcni.NewCNIConfigWithCacheDir([]string{bin}, dir, nil)}
 	check.OK(t, os.WriteFile(dir+"/provider.yaml", []byte("links: [{name: uplink, mbps: 100}]"), 0o600))
 	n.startAgent() // First, to show that it waits.
 	n.startProvider()
@@ -157,11 +157,13 @@ func kill(cmd *exec.Cmd) {
 }
 
 func (n *node) startProvider() {
-	n.provider = n.start("fabricbiosd", "--listen", n.listen, "--config", n.dir+"/provider.yaml")
+	n.provider = n.start("fabricbiosd", "--listen", n.listen, "--config", n.dir+"/provider.yaml", "--metrics-listen", n.metricsAddress(1))
 	check.Eventually(n.t, "the provider answers", func() bool { _, err := n.fabricctl("lease", "list"); return err == nil })
 }
 
-func (n *node) startAgent() { n.agent = n.start("fabricbios-agent") }
+func (n *node) startAgent() {
+	n.agent = n.start("fabricbios-agent", "--metrics-listen", n.metricsAddress(2))
+}
 
 func (n *node) awaitAgent() {
 	check.Eventually(n.t, "the agent answers", func() bool { return n.cni.GetStatusNetworkList(n.t.Context(), n.network("")) == nil })
@@ -213,7 +215,7 @@ func (n *node) network(keys string) *libcni.NetworkConfigList {
 	list, err := libcni.NetworkConfFromBytes(fmt.Appendf(nil, `{"cniVersion": "1.1.0", "name": "test", "plugins": [{
 		"type": "fabricbios", "master": "uplink", "agentSocket": %q, %s
 		"ipam": {"type": "host-local", "dataDir": %q, "subnet": "10.99.0.0/24", "rangeStart": "10.99.0.%[4]d0", "rangeEnd": "10.99.0.%[4]d9"}}]}`,
-		filepath.Join(n.dir, "agent.sock"), keys, n.dir, n.block))
+		filepath.Join(n.dir, "agent.sock"), keys, n.dir, n.id%24+1))
 	check.OK(n.t, err)
 	return list
 }

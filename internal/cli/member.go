@@ -1,15 +1,18 @@
 package cli
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
+	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
 
 	"github.com/spf13/cobra"
 
+	"fabricbios.io/fabricbios/internal/metrics"
 	"fabricbios.io/fabricbios/pkg/control"
 	"fabricbios.io/fabricbios/pkg/identity"
 	"fabricbios.io/fabricbios/pkg/issuer"
@@ -20,7 +23,7 @@ type Member struct {
 	Dev      bool
 	StateDir string
 
-	node, controller, caFile, tokenFile string
+	node, controller, caFile, tokenFile, metrics string
 }
 
 // AddFlags declares the flags on cmd.
@@ -30,6 +33,7 @@ func (m *Member) AddFlags(cmd *cobra.Command, stateDir, dev string) {
 	flags.StringVar(&m.StateDir, "state-dir", stateDir, "`directory` for the state that must outlive the process")
 	flags.StringVar(&m.node, "node-name", "", "`name` of this node (default: the host name)")
 	flags.StringVar(&m.controller, "controller", "", "`HOST:PORT` of fabricbios-controller")
+	flags.StringVar(&m.metrics, "metrics-listen", "", "TCP `HOST:PORT` on which to serve /metrics to Prometheus")
 	flags.StringVar(&m.caFile, "ca-file", "/etc/fabricbios/ca/ca.crt", "`file` with the fabric's CA certificates")
 	flags.StringVar(&m.tokenFile, "token-file", "/etc/fabricbios/token/token", "`file` with the service-account token, or the token of fabricctl provider invite, to enrol with")
 }
@@ -47,6 +51,9 @@ func (m *Member) Check(role identity.Role) (p identity.Principal, err error) {
 	case !m.Dev:
 		err = CheckAddress("controller", m.controller)
 	}
+	if err == nil && m.metrics != "" {
+		err = CheckAddress("metrics-listen", m.metrics)
+	}
 	if err == nil {
 		m.StateDir, err = filepath.Abs(m.StateDir)
 	}
@@ -61,6 +68,19 @@ func (m *Member) Check(role identity.Role) (p identity.Principal, err error) {
 		return p, fmt.Errorf("--node-name: %w", err)
 	}
 	return p, nil
+}
+
+// ServeMetrics serves in the background until ctx ends, if the flag asks for that. A port
+// that is taken must not keep leases from being renewed or ended, so it is only logged.
+func (m *Member) ServeMetrics(ctx context.Context, handler http.Handler, log *slog.Logger) {
+	if m.metrics == "" {
+		return
+	}
+	go func() {
+		if err := metrics.Serve(ctx, m.metrics, handler); err != nil {
+			log.Error("cannot serve metrics on --metrics-listen", "err", err)
+		}
+	}()
 }
 
 // Membership returns the way to enrol with the controller.

@@ -10,6 +10,7 @@ import (
 	"time"
 	"unicode"
 
+	"fabricbios.io/fabricbios/internal/describe"
 	"fabricbios.io/fabricbios/pkg/wire"
 )
 
@@ -62,15 +63,4 @@ type fenceView struct {
 	Fault    bool            `json:"fault,omitempty"`
 }
 
-func (v *fenceView) String() string {
-	switch {
-	case v == nil:
-		return ""
-	case v.Fault:
-		return "needs a reset; " + v.Cause
-	case v.CutOff:
-		return "access is cut off; " + v.Cause
-	default:
-		return "access may NOT be cut off; " + v.Cause
-	}
-}
+func (v *fenceView) String() string { return describe.Fence((*wire.Fence)(v)) }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"fabricbios.io/fabricbios/internal/describe"
 	"fabricbios.io/fabricbios/pkg/control"
 	"fabricbios.io/fabricbios/pkg/wire"
 )
@@ -46,16 +47,7 @@ func viewResource(p wire.Provider, r wire.Resource) resourceView {
 	if r.Type != 0 {
 		v.Type = r.Type.String()
 	}
-	switch {
-	case r.Fence != nil:
-		v.State, v.Reason = "FENCED", v.Fence.String()
-	case r.Leases > 0:
-		v.State = "LEASED"
-	case r.Unavailable != "":
-		v.State, v.Reason = "UNAVAILABLE", r.Unavailable
-	default:
-		v.State = "FREE"
-	}
+	v.State, v.Reason = describe.Resource(r)
 	return v
 }
 

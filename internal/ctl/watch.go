@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"fabricbios.io/fabricbios/internal/describe"
 	"fabricbios.io/fabricbios/internal/pace"
 	"fabricbios.io/fabricbios/pkg/control"
 	"fabricbios.io/fabricbios/pkg/wire"
@@ -67,7 +68,7 @@ func (w *watch) note(l leaseView, news bool) {
 	defer w.mu.Unlock()
 	state, ended := l.State, l.State == wire.StateEnded.String()
 	if l.Fence != nil {
-		state = "FENCED"
+		state = describe.Fenced
 	}
 	now := state + " " + podList(l.Pods)
 	before, known := w.shown[l.ID]

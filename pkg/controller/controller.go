@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/client-go/dynamic"
 	coreinformers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/cache"
@@ -24,6 +25,8 @@ import (
 // Config configures New.
 type Config struct {
 	Kube kubernetes.Interface
+	// Dynamic writes FabricLeases and FabricNodes. Without it there are none.
+	Dynamic dynamic.Interface
 	// Namespace holds the controller's own objects and the daemons' service accounts.
 	Namespace string
 	// Accounts gives the role of each service account that may enrol.
@@ -74,6 +77,7 @@ func New(ctx context.Context, cfg Config) (*Controller, error) {
 	}
 	c := &Controller{cfg: cfg, self: self, client: control.NewClient(self), server: server}
 	c.directory = newDirectory(c.client, cfg.Warmup, cfg.Log)
+	c.directory.mirrors = c.newMirrors()
 	c.losses = newLosses(cfg.Kube, c.directory, cfg.Log)
 	c.volumes = coreinformers.NewPersistentVolumeInformer(cfg.Kube, 0, cache.Indexers{
 		byHandle: c.index(func(pv *corev1.PersistentVolume) string { return pv.Spec.CSI.VolumeHandle }),
@@ -114,11 +118,15 @@ func (c *Controller) Run(ctx context.Context) error {
 
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return c.server.Serve(ctx, mux) })
-	for _, loop := range []func(context.Context){
+	loops := []func(context.Context){
 		c.volumes.RunWithContext, c.nodes.RunWithContext, c.losses.run, c.sweep, c.watchNodes,
 		func(ctx context.Context) { c.directory.run(ctx, c.losses.add) },
 		func(ctx context.Context) { c.self.Renew(ctx, c.cfg.CA.Enroller(identity.TheController()), c.cfg.Log) },
-	} {
+	}
+	if m := c.directory.mirrors; m != nil {
+		loops = append(loops, func(ctx context.Context) { c.runMirror(ctx, m.leases, c.mirrorLease) }, func(ctx context.Context) { c.runMirror(ctx, m.nodes, c.mirrorNode) })
+	}
+	for _, loop := range loops {
 		group.Go(func() error {
 			loop(ctx)
 			return nil

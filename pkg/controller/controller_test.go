@@ -14,6 +14,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
+	dynamicfake "k8s.io/client-go/dynamic/fake"
 	"k8s.io/client-go/kubernetes/fake"
 	kubetesting "k8s.io/client-go/testing"
 
@@ -37,21 +38,22 @@ var handle = wire.VolumeHandle{Provider: "n2", Volume: wire.VolumeName{Pool: "de
 type cluster struct {
 	*fabrictest.Fabric
 	*controller.Controller
-	t      *testing.T
-	api    *fake.Clientset
-	n1, n2 *fabrictest.Provider
-	keeper *keeper.Keeper
+	t       *testing.T
+	api     *fake.Clientset
+	mirrors *dynamicfake.FakeDynamicClient
+	n1, n2  *fabrictest.Provider
+	keeper  *keeper.Keeper
 }
 
 func newCluster(t *testing.T, objects ...runtime.Object) cluster {
 	t.Helper()
 	t.Parallel()
-	c := cluster{t: t, api: fake.NewClientset(objects...)}
+	c := cluster{t: t, api: fake.NewClientset(objects...), mirrors: newMirrorAPI()}
 	c.api.PrependReactor("create", "tokenreviews", reviewToken)
 	ca, err := controller.EnsureCA(t.Context(), c.api, "fabricbios")
 	check.OK(t, err)
 	c.Controller, err = controller.New(t.Context(), controller.Config{
-		Kube: c.api, Namespace: "fabricbios", Driver: "driver", CA: ca, Address: "127.0.0.1:0", Log: check.Log(t),
+		Kube: c.api, Dynamic: c.mirrors, Namespace: "fabricbios", Driver: "driver", CA: ca, Address: "127.0.0.1:0", Log: check.Log(t),
 		Accounts: map[string]identity.Role{"agent": identity.Agent}, Classes: map[string]wire.Terms{class: {TTL: time.Hour, Size: 4096}},
 		Warmup: time.Nanosecond, SweepInterval: 50 * time.Millisecond, FailoverDelay: 50 * time.Millisecond,
 	})

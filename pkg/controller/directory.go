@@ -25,10 +25,11 @@ const (
 // The directory is what the providers have said: where they are, what they offer,
 // and which leases they have.
 type directory struct {
-	client *control.Client
-	log    *slog.Logger
-	warmAt time.Time
-	joined pace.Wakeup
+	client  *control.Client
+	log     *slog.Logger
+	warmAt  time.Time
+	joined  pace.Wakeup
+	mirrors *mirrors
 
 	mu      sync.Mutex
 	members map[string]*member
@@ -38,8 +39,9 @@ type member struct {
 	wire.Announcement
 	heardAt time.Time
 	watched bool
-	// leases are those that are BINDING or ACTIVE.
+	// leases are those that have not ENDED. With whole, the provider has no others.
 	leases map[wire.LeaseID]wire.Lease
+	whole  bool
 }
 
 func newDirectory(client *control.Client, warmup time.Duration, log *slog.Logger) *directory {
@@ -82,6 +84,16 @@ func (d *directory) heard(a wire.Announcement) {
 		d.joined.Ring()
 	}
 	m.Announcement, m.heardAt = a, time.Now()
+	d.mirrors.announced(a.Provider.Name)
+}
+
+func (d *directory) lastWord(provider string) (_ wire.Announcement, fresh bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if m, ok := d.members[provider]; ok {
+		return m.Announcement, time.Since(m.heardAt) < staleAfter
+	}
+	return wire.Announcement{}, false
 }
 
 // warm waits until every running provider has had time to announce itself, so that

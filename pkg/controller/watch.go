@@ -25,12 +25,26 @@ func (d *directory) leases(match func(wire.Lease) bool) []providedLease {
 	var leases []providedLease
 	for _, m := range d.members {
 		for _, l := range m.leases {
-			if match(l) {
+			if l.State <= wire.StateActive && match(l) {
 				leases = append(leases, providedLease{l, m.Provider})
 			}
 		}
 	}
 	return leases
+}
+
+// lease returns one that has not ENDED, or says whether it is known to have.
+func (d *directory) lease(provider string, id wire.LeaseID) (_ *wire.Lease, ended bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	m, ok := d.members[provider]
+	if !ok {
+		return nil, false
+	}
+	if l, ok := m.leases[id]; ok {
+		return &l, false
+	}
+	return nil, m.whole
 }
 
 // run watches the leases of every provider, and reports those that were lost.
@@ -53,7 +67,7 @@ func (d *directory) follow(ctx context.Context, m *member, lost func(providedLea
 	for {
 		d.mu.Lock()
 		provider, forgotten := m.Provider, time.Since(m.heardAt) > forgetAfter
-		if m.leases = map[wire.LeaseID]wire.Lease{}; forgotten {
+		if m.leases, m.whole = map[wire.LeaseID]wire.Lease{}, false; forgotten {
 			delete(d.members, provider.Name)
 		}
 		d.mu.Unlock()
@@ -62,7 +76,7 @@ func (d *directory) follow(ctx context.Context, m *member, lost func(providedLea
 		}
 		var losses []wire.Lease // Held back until the listing is whole, as a later lease may excuse one.
 		err := control.Stream(ctx, d.client, control.ProviderPeer(provider), wire.LeaseWatch, wire.Empty{}, func(events wire.LeaseEvents) error {
-			if losses = append(losses, d.record(m, events.Leases)...); events.Synced {
+			if losses = append(losses, d.record(m, events)...); events.Synced {
 				for _, l := range losses {
 					lost(providedLease{l, provider})
 				}
@@ -77,15 +91,15 @@ func (d *directory) follow(ctx context.Context, m *member, lost func(providedLea
 	}
 }
 
-func (d *directory) record(m *member, leases []wire.Lease) (lost []wire.Lease) {
+func (d *directory) record(m *member, events wire.LeaseEvents) (lost []wire.Lease) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	for _, l := range leases {
-		if l.State <= wire.StateActive {
-			m.leases[l.ID] = l
-			continue
+	d.mirrors.changed(m.Provider.Name, events.Leases, events.Synced && !m.whole) // They wait for mu.
+	m.whole = events.Synced
+	for _, l := range events.Leases {
+		if m.leases[l.ID] = l; l.State == wire.StateEnded {
+			delete(m.leases, l.ID)
 		}
-		delete(m.leases, l.ID)
 		if l.Reason.IsLoss() {
 			lost = append(lost, l)
 		}

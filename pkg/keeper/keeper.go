@@ -76,6 +76,8 @@ type record struct {
 type entry struct {
 	record
 	renewAt time.Time
+	lostAt  time.Time
+	failing bool        // since its last renewal
 	expiry  *time.Timer // nil unless the lease is held
 }
 
@@ -88,6 +90,7 @@ type Keeper struct {
 	cancel context.CancelFunc
 	work   sync.WaitGroup
 	keys   keylock.Locks
+	meter  meter
 
 	mu        sync.Mutex
 	byID      map[wire.LeaseID]*entry
@@ -99,7 +102,7 @@ type Keeper struct {
 // Open resumes the stored leases.
 func Open(cfg Config) (*Keeper, error) {
 	k := &Keeper{
-		cfg: cfg, client: control.NewClient(cfg.Self),
+		cfg: cfg, client: control.NewClient(cfg.Self), meter: newMeter(),
 		byID: map[wire.LeaseID]*entry{}, byKey: map[string]*entry{}, sessions: map[wire.Provider]*session{},
 	}
 	err := cfg.Store.Each(bucket, func(value []byte) error {

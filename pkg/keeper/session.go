@@ -28,7 +28,8 @@ type session struct {
 func (k *Keeper) hold(e *entry, sent time.Time) {
 	terms := e.Holding.Terms
 	e.renewAt = sent.Add(pace.Jitter(terms.TTL / 3))
-	left := time.Until(sent.Add(terms.TTL + terms.Grace))
+	e.lostAt, e.failing = sent.Add(terms.TTL+terms.Grace), false
+	left := time.Until(e.lostAt)
 	if e.expiry != nil {
 		e.expiry.Reset(left) // If it has fired, the loss stands.
 		return
@@ -86,7 +87,10 @@ func (k *Keeper) renewDue(ctx context.Context, s *session) time.Duration {
 	callCtx, cancel := context.WithTimeout(ctx, renewTimeout)
 	defer cancel()
 	reply, err := control.Call(callCtx, k.client, s.peer, wire.LeaseRenew, request)
-	if err != nil && ctx.Err() == nil {
+	if err == nil {
+		k.meter.renewal.Observe(time.Since(sent).Seconds())
+	} else if ctx.Err() == nil {
+		k.meter.failures.Inc()
 		k.cfg.Log.Warn("renewal failed", "leases", len(batch), "err", err)
 	}
 
@@ -129,6 +133,7 @@ func (k *Keeper) renewed(e *entry, sent time.Time, result wire.Renewal) {
 	case wire.NotFound, wire.NotHolder:
 		k.lose(e, wire.ReasonBindingLost)
 	default:
+		e.failing = true
 		e.renewAt = time.Now().Add(pace.Jitter(min(time.Second, e.Holding.Terms.TTL/10)))
 	}
 }

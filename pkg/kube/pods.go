@@ -9,8 +9,10 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/client-go/dynamic"
 	coreinformers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/tools/clientcmd"
 
@@ -20,13 +22,30 @@ import (
 
 // NewClient connects with a kubeconfig file or, with none, as the pod's service account.
 func NewClient(kubeconfig string) (*kubernetes.Clientset, error) {
+	config, err := loadConfig(kubeconfig)
+	if err != nil {
+		return nil, err
+	}
+	return kubernetes.NewForConfig(config)
+}
+
+// NewDynamicClient connects in the same way, with a rate limit of its own.
+func NewDynamicClient(kubeconfig string) (*dynamic.DynamicClient, error) {
+	config, err := loadConfig(kubeconfig)
+	if err != nil {
+		return nil, err
+	}
+	return dynamic.NewForConfig(config)
+}
+
+func loadConfig(kubeconfig string) (*rest.Config, error) {
 	loader := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(&clientcmd.ClientConfigLoadingRules{ExplicitPath: kubeconfig}, nil)
 	config, err := loader.ClientConfig()
 	if err != nil {
 		return nil, fmt.Errorf("reach Kubernetes (outside a pod, give --kubeconfig): %w", err)
 	}
 	config.QPS, config.Burst = 50, 100
-	return kubernetes.NewForConfig(config)
+	return config, nil
 }
 
 // Ref returns a pod as a lease names it.

@@ -91,6 +91,19 @@ func (t *Table) fenceOn(resource wire.ResourceID) (fence *wire.Fence) {
 	return cmp.Or(fence, t.faults[resource])
 }
 
+// Fences returns the fence of each failed teardown, and of each fault. It asks no transport.
+func (t *Table) Fences() (fences []wire.Fence) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for e := range t.fenced {
+		fences = append(fences, *e.Lease.Fence)
+	}
+	for _, fault := range t.faults {
+		fences = append(fences, *fault)
+	}
+	return fences
+}
+
 func (e *entry) fences(resource wire.ResourceID) bool { return e.Lease.Fence.Resource == resource }
 
 // WhileVacant runs fn while no lease is, or can be, on a resource.

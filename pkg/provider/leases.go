@@ -31,14 +31,21 @@ func (s *Server) alloc(ctx context.Context, agent identity.Principal, r wire.All
 	if err != nil {
 		return wire.AllocReply{}, err
 	}
-	return s.table.Alloc(ctx, token, r.Params)
+	reply, err := s.table.Alloc(ctx, token, r.Params)
+	return reply, s.meter.refused("alloc", err)
 }
 
 func (s *Server) renew(_ context.Context, agent identity.Principal, r wire.RenewRequest) (wire.RenewReply, error) {
 	if len(r.Leases) > wire.MaxRenewals {
 		return wire.RenewReply{}, wire.Errorf(wire.TooLarge, "%d leases in one renewal; the limit is %d", len(r.Leases), wire.MaxRenewals)
 	}
-	return wire.RenewReply{Results: s.table.Renew(agent.Name, r.Leases)}, nil
+	results := s.table.Renew(agent.Name, r.Leases)
+	for _, result := range results {
+		if result.Status == wire.LeaseEnded {
+			s.meter.stale.WithLabelValues("renew").Inc()
+		}
+	}
+	return wire.RenewReply{Results: results}, nil
 }
 
 func (s *Server) free(ctx context.Context, agent identity.Principal, r wire.FreeRequest) (wire.Empty, error) {
@@ -54,7 +61,7 @@ func (s *Server) free(ctx context.Context, agent identity.Principal, r wire.Free
 }
 
 func (s *Server) bind(_ context.Context, agent identity.Principal, r wire.BindRequest) (wire.Empty, error) {
-	return wire.Empty{}, s.table.Connect(agent.Name, r.Lease, r.Peer)
+	return wire.Empty{}, s.meter.refused("bind", s.table.Connect(agent.Name, r.Lease, r.Peer))
 }
 
 func (s *Server) join(_ context.Context, agent identity.Principal, r wire.JoinRequest) (wire.Empty, error) {
@@ -62,7 +69,7 @@ func (s *Server) join(_ context.Context, agent identity.Principal, r wire.JoinRe
 	if err != nil {
 		return wire.Empty{}, err
 	}
-	return wire.Empty{}, s.table.Join(r.Lease, token)
+	return wire.Empty{}, s.meter.refused("join", s.table.Join(r.Lease, token))
 }
 
 func (s *Server) leave(_ context.Context, agent identity.Principal, r wire.LeaveRequest) (wire.Empty, error) {

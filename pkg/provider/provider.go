@@ -10,6 +10,7 @@ import (
 	"io"
 	"io/fs"
 	"log/slog"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -63,6 +64,7 @@ type Provider struct {
 	cfg     Config
 	table   *lease.Table
 	audit   *audit.Log
+	meter   *meter
 	closers []io.Closer
 }
 
@@ -93,13 +95,15 @@ func Open(cfg Config) (_ *Provider, err error) {
 	}
 	p.closers = append(p.closers, p.audit)
 	p.audit.SetRotation(cfg.Audit)
+	p.meter = newMeter(p.audit, slices.Collect(maps.Keys(cfg.Transports)))
 	p.table, err = lease.Open(lease.Config{
 		Node: cfg.Name, Transports: cfg.Transports, Store: db, Deadlines: deadlines,
-		Clock: cfg.Clock, Audit: p.audit, Log: cfg.Log, StepTimeout: cfg.StepTimeout,
+		Clock: cfg.Clock, Audit: p.meter, Log: cfg.Log, StepTimeout: cfg.StepTimeout,
 	})
 	if err != nil {
 		return nil, err
 	}
+	p.meter.table.Store(p.table)
 	return p, nil
 }
 

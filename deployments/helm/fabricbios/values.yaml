@@ -41,6 +41,12 @@ controller:
     kubernetes.io/os: linux
   tolerations: []
 
+# For Prometheus: plain HTTP on each node's address. See docs/monitoring.md.
+metrics:
+  enabled: false
+  providerPort: 7413
+  agentPort: 7414
+
 # The extended resources. See docs/configuration.md.
 classes:
   rdma:

@@ -4,6 +4,7 @@ snapshotterImage: localhost/csi-sidecars:lab
 resizerImage: ""
 storageCapacity: true
 imagePullPolicy: Never
+metrics: {enabled: true}
 # The tests' pods run on n1 and lease from n2. They freeze and restart n1's daemons.
 controller:
   nodeSelector: {kubernetes.io/hostname: n2}

@@ -10,6 +10,7 @@ metadata:
   name: fabricbios-agent
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
   # For its zone.
   - {apiGroups: [""], resources: [nodes], verbs: [get]}
 ---
@@ -49,6 +50,11 @@ spec:
             - --cni-bin-dir=/host/cni-bin
             - --host-root=/proc/1/root
             - --classes=/etc/fabricbios/config/classes.yaml
+            {{- if (.Values.metrics).enabled }}
+            - --metrics-listen=[$(NODE_IP)]:{{ .Values.metrics.agentPort | default 7414 }}
+          ports:
+            - {name: metrics, containerPort: {{ .Values.metrics.agentPort | default 7414 }}}
+            {{- end }}
           {{- include "fabricbios.nodeContainer" . | nindent 10 }}
           volumeMounts:
             {{- include "fabricbios.nodeMounts" . | nindent 12 }}

@@ -13,6 +13,8 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, delete]}
   - {apiGroups: [""], resources: [events], verbs: [create, patch]}
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+  - {apiGroups: [fabricbios.io], resources: [fabricleases], verbs: [list, watch, create, update, delete]}
+  - {apiGroups: [fabricbios.io], resources: [fabricnodes], verbs: [list, watch, create, update]}
   # Of the rest, all but reading PersistentVolumes is for the CSI sidecars.
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, update]}

@@ -35,9 +35,15 @@ spec:
             # The host's own LVM, with its configuration, its locks and its udev.
             - --lvm=nsenter --target=1 --mount --ipc -- lvm
             - {{ printf "--gpu-share-mode=%s" (.Values.provider.gpuShareMode | default "exclusive") | quote }}
+            {{- if (.Values.metrics).enabled }}
+            - --metrics-listen=[$(NODE_IP)]:{{ .Values.metrics.providerPort | default 7413 }}
+            {{- end }}
           {{- include "fabricbios.nodeContainer" . | nindent 10 }}
           ports:
             - {name: control, containerPort: {{ .Values.provider.port }}, protocol: UDP}
+            {{- if (.Values.metrics).enabled }}
+            - {name: metrics, containerPort: {{ .Values.metrics.providerPort | default 7413 }}}
+            {{- end }}
           volumeMounts:
             {{- include "fabricbios.nodeMounts" . | nindent 12 }}
             - {name: state, mountPath: {{ printf "%s/provider" .Values.stateDir | quote }}}
