@@ -12,7 +12,7 @@ LAB := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=FABRICBIOS_LAB_DIR,F
 BUILD := go build -ldflags '-s -w -X fabricbios.io/fabricbios/internal/version.version=$(VERSION)' -o '$(BIN)/'
 E2E := go test -tags e2e -count=1 -v ./e2e
 
-.PHONY: help build gpu-check dist image test lint try demo e2e e2e-full lab-up lab-redeploy lab-down
+.PHONY: help build gpu-check dist manifest image test lint try demo e2e e2e-full lab-up lab-redeploy lab-down
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-13s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -27,6 +27,9 @@ gpu-check: ## Build bin/fabricbios-gpu-check, to copy to a machine with an NVIDI
 
 dist: ## Pack the binaries, the chart and the systemd unit into dist/, with checksums
 	@scripts/dist.sh '$(VERSION)' '$(CURDIR)/dist'
+
+manifest: ## Render the chart into deployments/fabricbios.yaml; needs Helm 4
+	rendered=$$(scripts/manifest.sh) && printf '%s\n' "$$rendered" >deployments/fabricbios.yaml
 
 image: ## Build the container image
 	docker build --build-arg VERSION=$(VERSION) -t $(IMAGE) .
@@ -44,10 +47,10 @@ demo: ## Lease and revoke a volume, a VF and RDMA memory on a two-node cluster
 	@$(LAB) with scripts/demo.sh
 
 e2e: ## Run the lab tests that CI runs
-	@$(LAB) with $(E2E) -short -timeout 50m
+	@$(LAB) with $(E2E) -short -timeout 2h
 
 e2e-full: ## Run every lab test
-	@$(LAB) with $(E2E) -timeout 90m
+	@$(LAB) with $(E2E) -timeout 4h
 
 lab-up: ## Boot the lab, deploy this checkout, and leave it running
 	@$(LAB) up

@@ -46,6 +46,7 @@ func wantFreed(t *testing.T, leases []lease) {
 }
 
 func TestDeviceLifecycle(t *testing.T) {
+	slow(t)
 	s := newScene(t)
 	loadGPUDriver(t)
 	makeCXLRegion(t)

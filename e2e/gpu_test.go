@@ -100,6 +100,7 @@ func TestGPU(t *testing.T) {
 }
 
 func TestStuckGPUHolder(t *testing.T) {
+	slow(t)
 	s := newScene(t)
 	loadGPUDriver(t)
 	thaw := freezeFilesystem(t)
@@ -135,6 +136,7 @@ func TestStuckGPUHolder(t *testing.T) {
 
 // A kubelet that has restarted calls no plugin until that registers again.
 func TestGPUWithoutAgent(t *testing.T) {
+	slow(t)
 	s := newScene(t)
 	loadGPUDriver(t)
 	p := s.run(t, "tenant", spec(container("cuda", units{"gpu": 1}, "while :; do tenant; busybox sleep 1; done"))).working(t)
@@ -151,6 +153,7 @@ func TestGPUWithoutAgent(t *testing.T) {
 }
 
 func TestGPUCheck(t *testing.T) {
+	slow(t)
 	loadGPUDriver(t)
 	out := on(t, "n1", install(t, "fabricbios-gpu-check", "build", "../cmd/fabricbios-gpu-check")+" --rounds 1 --duration 1ms --gpu 0000:A1:00.0")
 	t.Log(out)
@@ -164,6 +167,7 @@ func TestGPUCheck(t *testing.T) {
 
 // TestGPUDirect runs the tests of package rdma that need an RDMA device and a GPU.
 func TestGPUDirect(t *testing.T) {
+	slow(t)
 	loadGPUDriver(t)
 	kernelTests(t, "LD_PRELOAD="+programs+"/dmabuf.so", "pkg/dataplane/rdma")
 }

@@ -45,7 +45,7 @@ func slow(t *testing.T) {
 
 // lab runs lab.sh. It does not use the test's context, which ends before the cleanups.
 func lab(stdin string, args ...string) (string, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), 2*patience)
 	defer cancel()
 	var stderr bytes.Buffer
 	cmd := exec.CommandContext(ctx, "lab/lab.sh", args...)

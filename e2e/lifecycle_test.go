@@ -29,6 +29,9 @@ func awaitRenewals(t *testing.T, leases []lease) {
 	since := time.Now()
 	eventually(t, "every lease is renewed", func() error {
 		for i, s := range storiesOf(t, leases...) {
+			if len(s) == 0 {
+				return fmt.Errorf("the controller has yet to hear from %s", leases[i].Provider)
+			}
 			if last := s[len(s)-1]; last.Event != audit.Renew || last.Time.Before(since) {
 				return fmt.Errorf("the last event of %s is %s at %v", leases[i].Resource, last.Event, last.Time)
 			}

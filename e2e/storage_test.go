@@ -64,6 +64,7 @@ func cloneOf(c claim) claimOption {
 }
 
 func TestVolumes(t *testing.T) {
+	slow(t)
 	s := newScene(t)
 	thin := s.class(t, "thin", parameters{"pool": "thin"}, func(c *storagev1.StorageClass) { c.MountOptions = []string{"noatime"} })
 	files := s.class(t, "xfs", parameters{"pool": "xfs", fsType: "xfs"}, func(c *storagev1.StorageClass) {

@@ -16,6 +16,7 @@ on_exit remove_work
 step "Building $name"
 make -s -C "$REPO" build gpu-check VERSION="$version" BIN="$work/$name/bin"
 rm "$work/$name/bin/fabricbios-rdma-example" # It runs only in a pod.
+ln -s fabricctl "$work/$name/bin/kubectl-fabricbios"
 cp -r "$REPO"/{README.md,docs,deployments} "$work/$name/"
 mkdir -p "$out"
 tar -C "$work" --sort=name --owner=0 --group=0 --numeric-owner -czf "$out/$name.tar.gz" "$name"

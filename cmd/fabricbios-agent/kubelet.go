@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"log/slog"
 	"path/filepath"
+	"slices"
+	"strings"
 
 	"fabricbios.io/fabricbios/internal/cgroup"
 	"fabricbios.io/fabricbios/internal/cli"
@@ -19,6 +21,8 @@ import (
 )
 
 const cgroups, deviceInfo = "/sys/fs/cgroup", "/var/run/k8s.cni.cncf.io/devinfo/dp"
+
+var integrations = []string{"csi", "cni", "device"}
 
 // kubeletServices returns the integrations of a node that has a kubelet. None of them waits
 // for the API server to start, so leases are renewed while it is down.
@@ -48,22 +52,24 @@ func (o *options) kubeletServices(node string) ([]service, error) {
 		cfg.DeviceInfoDir, cfg.Keeper, cfg.Kubelet, cfg.Log = deviceInfo, k, kube.Kubelet{Dir: o.kubeletDir, Log: log}, log
 		return cfg
 	}
-	return []service{
-		func(ctx context.Context, k *keeper.Keeper, log *slog.Logger) error {
-			return o.serveCNI(ctx, cni.Config{Keeper: k, Log: log, Allocator: complete(k, log)})
-		},
+	always := []service{
 		func(ctx context.Context, _ *keeper.Keeper, _ *slog.Logger) error { return pods.Run(ctx) },
 		func(ctx context.Context, k *keeper.Keeper, log *slog.Logger) error {
 			pods.WarnOfRisks(ctx, k, log)
 			return nil
 		},
-		func(ctx context.Context, k *keeper.Keeper, log *slog.Logger) error {
+	}
+	return o.choose(always, map[string]service{
+		"cni": func(ctx context.Context, k *keeper.Keeper, log *slog.Logger) error {
+			return o.serveCNI(ctx, cni.Config{Keeper: k, Log: log, Allocator: complete(k, log)})
+		},
+		"csi": func(ctx context.Context, k *keeper.Keeper, log *slog.Logger) error {
 			return csi.RunNode(ctx, csi.NodeConfig{
 				Name: node, Version: version.String(), Keeper: k, Kubelet: kube.Kubelet{Dir: o.kubeletDir, Log: log}, Log: log,
 				Zone: func(ctx context.Context) (string, error) { return kube.ZoneOf(ctx, client, node) },
 			})
 		},
-		func(ctx context.Context, k *keeper.Keeper, log *slog.Logger) error {
+		"device": func(ctx context.Context, k *keeper.Keeper, log *slog.Logger) error {
 			devices := complete(k, log)
 			if cgroup.CanCutOff(cgroups) {
 				devices.Cgroups = cgroups
@@ -72,5 +78,20 @@ func (o *options) kubeletServices(node string) ([]service, error) {
 			}
 			return device.Run(ctx, devices)
 		},
-	}, nil
+	})
+}
+
+// choose adds the offers that --integrations names.
+func (o *options) choose(services []service, offers map[string]service) ([]service, error) {
+	for _, given := range o.integrations {
+		name := strings.ToLower(strings.TrimSpace(given))
+		if !slices.Contains(integrations, name) {
+			return nil, fmt.Errorf("--integrations has %q; want any of %s", given, strings.Join(integrations, ", "))
+		}
+		if offer, unused := offers[name]; unused {
+			services = append(services, offer)
+			delete(offers, name)
+		}
+	}
+	return services, nil
 }

@@ -33,6 +33,7 @@ type options struct {
 	cli.Member
 	provider, socket, cniBinDir, hostRoot   string
 	kubeconfig, kubeletDir, classes, nodeIP string
+	integrations                            []string
 }
 
 // The main thread must stay in the host's network namespace, whichever others enter a pod's.
@@ -51,6 +52,7 @@ func main() {
 	flags.StringVar(&o.kubeletDir, "kubelet-dir", "/var/lib/kubelet", "the kubelet's root `directory`")
 	flags.StringVar(&o.classes, "classes", "", "YAML `file` of device classes")
 	flags.StringVar(&o.nodeIP, "node-ip", "", "this node's `IP` address; RDMA prefers the port that has it")
+	flags.StringSliceVar(&o.integrations, "integrations", integrations, "`list` of what to serve the kubelet")
 	cli.Main(root)
 }
 
@@ -69,6 +71,7 @@ func (o *options) run(ctx context.Context, log *slog.Logger) error {
 		}
 		join = o.joinCluster
 	}
+	o.Health.Serve(ctx, log)
 	clock, err := host.NewClock()
 	if err != nil {
 		return err
@@ -90,6 +93,7 @@ func (o *options) run(ctx context.Context, log *slog.Logger) error {
 	}
 	defer k.Close()
 	o.ServeMetrics(ctx, k.Metrics(), log)
+	o.Health.Ready()
 
 	group, ctx := errgroup.WithContext(ctx)
 	for _, serve := range services {
@@ -102,7 +106,7 @@ func (o *options) run(ctx context.Context, log *slog.Logger) error {
 type service func(context.Context, *keeper.Keeper, *slog.Logger) error
 
 func (o *options) joinCluster(ctx context.Context, me identity.Principal, cfg *keeper.Config) error {
-	membership, err := o.Membership(me.Role, cfg.Log)
+	membership, err := o.Membership(ctx, me.Role, cfg.Log)
 	if err != nil {
 		return err
 	}

@@ -6,8 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"strings"
 	"time"
 
+	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
 
@@ -23,8 +25,9 @@ import (
 )
 
 type options struct {
-	listen, namespace, kubeconfig, classes, stateDir, csiSocket string
-	failoverDelay                                               time.Duration
+	listen, namespace, kubeconfig, classes, stateDir, csiSocket, replica string
+	health                                                               cli.Health
+	failoverDelay                                                        time.Duration
 }
 
 func main() {
@@ -32,13 +35,29 @@ func main() {
 	root := cli.Daemon("fabricbios-controller", "fabricbios-controller issues certificates and tokens, provisions volumes,\nand acts on pods that lost a lease.", o.run)
 	flags := root.Flags()
 	flags.StringVar(&o.listen, "listen", ":7412", "UDP `HOST:PORT` to serve on")
-	flags.StringVar(&o.namespace, "namespace", "fabricbios", "`namespace` of the CA and of the daemons' service accounts")
-	flags.StringVar(&o.kubeconfig, "kubeconfig", "", "kubeconfig `file` (default: the pod's service account)")
+	root.PersistentFlags().StringVar(&o.namespace, "namespace", "fabricbios", "`namespace` of the CA and of the daemons' service accounts")
+	root.PersistentFlags().StringVar(&o.kubeconfig, "kubeconfig", "", "kubeconfig `file` (default: the pod's service account)")
 	flags.StringVar(&o.classes, "classes", "", "YAML `file` of device classes")
 	flags.StringVar(&o.stateDir, "state-dir", string(statedir.Default), "`directory` in which to leave fabricctl its identity")
 	flags.StringVar(&o.csiSocket, "csi-socket", "/csi/csi.sock", "`path` of the socket for the CSI sidecars")
 	flags.DurationVar(&o.failoverDelay, "failover-delay", 6*time.Second, "how long a silent node stays NotReady before its pods fail over")
+	flags.StringVar(&o.replica, "replica", "", "`name` of this pod, to run beside other replicas and elect a leader")
+	o.health.AddFlag(root)
+	root.AddCommand(o.drainCommand(), &cobra.Command{
+		Use: "replace-ca add|switch|drop", Short: "Take the next step in replacing the CA", Args: cobra.ExactArgs(1), RunE: o.replaceCA,
+	})
 	cli.Main(root)
+}
+
+func (o *options) replaceCA(cmd *cobra.Command, args []string) error {
+	api, err := kube.NewClient(o.kubeconfig)
+	if err == nil {
+		err = controller.ReplaceCA(cmd.Context(), api, o.namespace, controller.CAStep(strings.ToLower(args[0])))
+	}
+	if err == nil {
+		_, err = fmt.Fprintln(cmd.OutOrStdout(), "Now restart the controller, and wait until fabricctl doctor passes.")
+	}
+	return err
 }
 
 func (o *options) run(ctx context.Context, log *slog.Logger) error {
@@ -50,6 +69,7 @@ func (o *options) run(ctx context.Context, log *slog.Logger) error {
 	if err != nil {
 		return err
 	}
+	o.health.Ready()
 	log.Info("serving", "address", o.listen)
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return c.Run(ctx) })
@@ -62,7 +82,7 @@ func (o *options) run(ctx context.Context, log *slog.Logger) error {
 
 func (o *options) config(ctx context.Context, log *slog.Logger) (controller.Config, error) {
 	cfg := controller.Config{
-		Namespace: o.namespace, Address: o.listen, Driver: csi.DriverName, Log: log, FailoverDelay: o.failoverDelay,
+		Namespace: o.namespace, Address: o.listen, Driver: csi.DriverName, Log: log, FailoverDelay: o.failoverDelay, Replica: o.replica,
 		Classes: map[string]wire.Terms{}, Placements: map[string]controller.Placement{},
 		Accounts: map[string]identity.Role{"fabricbios-provider": identity.Provider, "fabricbios-agent": identity.Agent},
 	}
@@ -70,7 +90,7 @@ func (o *options) config(ctx context.Context, log *slog.Logger) (controller.Conf
 		return cfg, fmt.Errorf("--failover-delay is %v; want 1s to 1h", o.failoverDelay)
 	}
 	classes, err := config.LoadClasses(o.classes)
-	if err = errors.Join(err, cli.CheckAddress("listen", o.listen), wire.ValidateLabel("--namespace", o.namespace)); err != nil {
+	if err = errors.Join(err, o.health.Check(), cli.CheckAddress("listen", o.listen), wire.ValidateLabel("--namespace", o.namespace)); err != nil {
 		return cfg, err
 	}
 	for _, class := range classes {
@@ -79,6 +99,7 @@ func (o *options) config(ctx context.Context, log *slog.Logger) (controller.Conf
 			cfg.Placements[class.Resource] = controller.Placement{Kind: class.Region, Pool: class.Pool}
 		}
 	}
+	o.health.Serve(ctx, log)
 	if cfg.Kube, err = kube.NewClient(o.kubeconfig); err != nil {
 		return cfg, err
 	}

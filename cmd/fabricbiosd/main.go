@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"fabricbios.io/fabricbios/internal/cli"
+	"fabricbios.io/fabricbios/internal/config"
 	"fabricbios.io/fabricbios/internal/statedir"
 	"fabricbios.io/fabricbios/pkg/dataplane/gpu"
 	"fabricbios.io/fabricbios/pkg/dataplane/nvmeof"
@@ -57,7 +58,12 @@ func (o *options) run(ctx context.Context, log *slog.Logger) error {
 	if err != nil {
 		return err
 	}
-	cfg, err := o.providerConfig(me.Name, ip, log)
+	file, err := config.LoadProvider(o.config)
+	if err != nil {
+		return err
+	}
+	o.Health.Serve(ctx, log)
+	cfg, err := o.providerConfig(file, me.Name, ip, log)
 	if err != nil {
 		return err
 	}
@@ -65,12 +71,16 @@ func (o *options) run(ctx context.Context, log *slog.Logger) error {
 	if err != nil {
 		return err
 	}
+	beacon, err := openBeacon(file, log)
+	if err != nil {
+		return errors.Join(err, p.Close())
+	}
 	o.ServeMetrics(ctx, p.Metrics(), log)
 	serve := o.serveInCluster
 	if o.Dev {
 		serve = o.serveAlone
 	}
-	return errors.Join(serve(ctx, p, me, provider.ServerConfig{Address: o.listen, PublicIP: ip}, log), p.Close())
+	return errors.Join(serve(ctx, p, me, provider.ServerConfig{Address: o.listen, PublicIP: ip, Beacon: beacon}, log), p.Close())
 }
 
 func (o *options) publicIP() (netip.Addr, error) {
@@ -99,7 +109,7 @@ func (o *options) publicIP() (netip.Addr, error) {
 }
 
 func (o *options) serveInCluster(ctx context.Context, p *provider.Provider, me identity.Principal, cfg provider.ServerConfig, log *slog.Logger) error {
-	membership, err := o.Membership(me.Role, log)
+	membership, err := o.Membership(ctx, me.Role, log)
 	if err != nil {
 		return err
 	}
@@ -111,6 +121,7 @@ func (o *options) serveInCluster(ctx context.Context, p *provider.Provider, me i
 	if err != nil {
 		return err
 	}
+	o.Health.Ready()
 	go cfg.Self.Renew(ctx, membership.Renewer(cfg.Self), log)
 	return server.Serve(ctx)
 }
@@ -128,6 +139,7 @@ func (o *options) serveAlone(ctx context.Context, p *provider.Provider, me ident
 	if err != nil {
 		return err
 	}
+	o.Health.Ready()
 	group, ctx := errgroup.WithContext(ctx)
 	go cfg.Self.Renew(ctx, ca.Enroller(me), log)
 	group.Go(func() error { return dir.Publish(ctx, ca, server.Peer(), log) })

@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"fabricbios.io/fabricbios/internal/config"
+	"fabricbios.io/fabricbios/internal/doctor"
 	"fabricbios.io/fabricbios/pkg/audit"
 	"fabricbios.io/fabricbios/pkg/dataplane/cxl"
 	"fabricbios.io/fabricbios/pkg/dataplane/gpu"
@@ -26,11 +27,7 @@ import (
 
 // providerConfig wires in every transport. One that this kernel lacks offers
 // nothing, and says why in the inventory.
-func (o *options) providerConfig(name string, ip netip.Addr, log *slog.Logger) (provider.Config, error) {
-	file, err := config.LoadProvider(o.config)
-	if err != nil {
-		return provider.Config{}, err
-	}
+func (o *options) providerConfig(file config.Provider, name string, ip netip.Addr, log *slog.Logger) (provider.Config, error) {
 	gpus, err := o.gpus(file)
 	if err != nil {
 		return provider.Config{}, err
@@ -62,7 +59,8 @@ func (o *options) providerConfig(name string, ip netip.Addr, log *slog.Logger) (
 	clock, err := host.NewClock()
 	return provider.Config{
 		Name: name, StateDir: o.StateDir, Transports: transports, Volumes: storage, Zone: strings.TrimSpace(file.Zone), Clock: clock, Log: log,
-		Audit: audit.Rotation{FileSize: int64(file.Audit.FileSize), Files: file.Audit.Files},
+		Audit:   audit.Rotation{FileSize: int64(file.Audit.FileSize), Files: file.Audit.Files},
+		Examine: doctor.Machine{Root: "/", HostRoot: o.hostRoot}.Examine,
 	}, err
 }
 

@@ -5,10 +5,23 @@ deploy() {
   local name
   for name in "${IMAGES[@]}"; do load_image "$name"; done
   step "Installing the chart"
+  # shellcheck disable=SC2119
+  install_chart
+}
+
+# install_chart [HELM_ARG...]
+# shellcheck disable=SC2120 # lab.sh passes them.
+install_chart() {
   helm upgrade --install fabricbios "$REPO/deployments/helm/fabricbios" --namespace fabricbios --create-namespace \
     --values "$HERE/manifests/values.yaml" --set-string "podAnnotations.image=$(cut -c1-16 "$LAB/run/fabricbios.loaded")" \
-    --hide-notes --wait --timeout 8m >/dev/null
+    --hide-notes --wait --timeout 8m "$@" >/dev/null
   kubectl apply -f "$HERE/manifests/classes.yaml" >/dev/null
+  settle
+}
+
+# settle waits until the product answers.
+settle() {
+  kubectl -n fabricbios rollout status deployment/fabricbios-controller --timeout 8m >/dev/null
   await 120 "the controller's operator identity" copy_operator
   await 180 "both providers to announce themselves" providers_announced
   await 120 "the providers to create the VFs" guest n1 test -e /sys/class/net/eth1/device/virtfn6/vfio-dev
@@ -16,6 +29,12 @@ deploy() {
 
 # fabricctl runs natively, as the controller's operator. Under emulation, kubectl exec takes seconds.
 fabricctl() { in_lab "$LAB/run/stage/product/usr/local/bin/fabricctl" --state-dir "$LAB/run/operator" "$@"; }
+
+# as_admin runs a command with the cluster's kubeconfig, and with kubectl, helm and fabricctl on its path.
+as_admin() {
+  ln -sf "$LAB/run/stage/product/usr/local/bin/fabricctl" "$LAB/k8s/bin/kubectl-fabricbios"
+  in_lab env KUBECONFIG="$LAB/run/share/admin.conf" KUBECACHEDIR="$LAB/run/kubectl" PATH="$LAB/k8s/bin:$LAB/run/stage/product/usr/local/bin:$PATH" "$@"
+}
 
 copy_operator() {
   mkdir -p "$LAB/run/operator"

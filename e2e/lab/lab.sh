@@ -9,6 +9,9 @@
 #        lab.sh reboot NODE       reset n1 or n2, and join it to the cluster again
 #        lab.sh crash|join NODE   the two halves of that
 #        lab.sh cable NODE up|down
+#        lab.sh install [ARG...]  install the chart again, with more arguments for helm
+#        lab.sh settle            wait for a controller that was replaced
+#        lab.sh run COMMAND...    run COMMAND as the cluster's administrator
 #        lab.sh kubectl ARG...
 #        lab.sh fabricctl ARG...
 set -euo pipefail
@@ -60,7 +63,7 @@ bring_up() {
 }
 
 usage() {
-  sed -n '5,13s/^# //p' "$0" >&2
+  sed -n '5,16s/^# //p' "$0" >&2
   exit 2
 }
 
@@ -92,6 +95,9 @@ case $1 in
   crash) crash_node "${2:-}" ;;
   join) join_node "${2:-}" ;;
   cable) in_lab ip link set "${2:-}-0" "${3:-}" ;;
+  install) install_chart "${@:2}" ;;
+  settle) settle ;;
+  run) as_admin "${@:2}" ;;
   kubectl) kubectl "${@:2}" ;;
   fabricctl) fabricctl "${@:2}" ;;
   *) usage ;;

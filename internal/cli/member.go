@@ -12,7 +12,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"fabricbios.io/fabricbios/internal/metrics"
 	"fabricbios.io/fabricbios/pkg/control"
 	"fabricbios.io/fabricbios/pkg/identity"
 	"fabricbios.io/fabricbios/pkg/issuer"
@@ -22,12 +21,14 @@ import (
 type Member struct {
 	Dev      bool
 	StateDir string
+	Health   Health
 
 	node, controller, caFile, tokenFile, metrics string
 }
 
 // AddFlags declares the flags on cmd.
 func (m *Member) AddFlags(cmd *cobra.Command, stateDir, dev string) {
+	m.Health.AddFlag(cmd)
 	flags := cmd.Flags()
 	flags.BoolVar(&m.Dev, "dev", false, dev)
 	flags.StringVar(&m.StateDir, "state-dir", stateDir, "`directory` for the state that must outlive the process")
@@ -54,7 +55,7 @@ func (m *Member) Check(role identity.Role) (p identity.Principal, err error) {
 	if err == nil && m.metrics != "" {
 		err = CheckAddress("metrics-listen", m.metrics)
 	}
-	if err == nil {
+	if err = errors.Join(err, m.Health.Check()); err == nil {
 		m.StateDir, err = filepath.Abs(m.StateDir)
 	}
 	if err == nil && m.node == "" {
@@ -70,29 +71,20 @@ func (m *Member) Check(role identity.Role) (p identity.Principal, err error) {
 	return p, nil
 }
 
-// ServeMetrics serves in the background until ctx ends, if the flag asks for that. A port
-// that is taken must not keep leases from being renewed or ended, so it is only logged.
+// ServeMetrics serves in the background until ctx ends, if the flag asks for that.
 func (m *Member) ServeMetrics(ctx context.Context, handler http.Handler, log *slog.Logger) {
-	if m.metrics == "" {
-		return
-	}
-	go func() {
-		if err := metrics.Serve(ctx, m.metrics, handler); err != nil {
-			log.Error("cannot serve metrics on --metrics-listen", "err", err)
-		}
-	}()
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", handler)
+	serveHTTP(ctx, "metrics-listen", m.metrics, mux, log)
 }
 
-// Membership returns the way to enrol with the controller.
-func (m *Member) Membership(role identity.Role, log *slog.Logger) (issuer.Membership, error) {
-	var trust identity.Trust
-	certificates, err := os.ReadFile(m.caFile)
-	if err == nil {
-		trust, err = identity.ParseTrust(certificates)
-	}
+// Membership returns the way to enrol with the controller. Its trust follows --ca-file until ctx ends.
+func (m *Member) Membership(ctx context.Context, role identity.Role, log *slog.Logger) (issuer.Membership, error) {
+	trust, err := identity.ReadTrust(m.caFile)
 	if err != nil {
 		return issuer.Membership{}, fmt.Errorf("--ca-file: %w", err)
 	}
+	go trust.Follow(ctx, m.caFile, log)
 	return issuer.Membership{
 		Controller: control.ControllerPeer(m.controller), Trust: trust, CredentialFile: m.tokenFile,
 		IdentityFile: filepath.Join(m.StateDir, string(role)+".pem"), Log: log,

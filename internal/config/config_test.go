@@ -7,6 +7,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/google/go-cmp/cmp/cmpopts"
+
 	"fabricbios.io/fabricbios/internal/check"
 	"fabricbios.io/fabricbios/internal/config"
 	"fabricbios.io/fabricbios/pkg/wire"
@@ -24,7 +26,8 @@ func TestAProviderFileAsPeopleSaveIt(t *testing.T) {
 	check.OK(t, err)
 	empty, err := config.LoadProvider(file(t, "# nothing\n"))
 	check.OK(t, err)
-	check.Equal(t, empty, want)
+	endpoints := cmpopts.EquateComparable(config.Endpoint{})
+	check.Equal(t, empty, want, endpoints)
 
 	want.Pools, want.RDMA.Memory = []config.Pool{{Name: "fast", Directory: "/mnt/fast"}}, 2<<30
 	const clean = "pools:\n- name: fast\n  directory: /mnt/fast\nrdma:\n  memory: 2Gi\n"
@@ -34,7 +37,7 @@ func TestAProviderFileAsPeopleSaveIt(t *testing.T) {
 	} {
 		got, err := config.LoadProvider(file(t, text))
 		check.OK(t, err)
-		check.Equal(t, got, want)
+		check.Equal(t, got, want, endpoints)
 	}
 }
 
@@ -59,6 +62,10 @@ func TestABadProviderFileNamesTheKeyAndWhatIsAllowed(t *testing.T) {
 		"cxl: {sliceSize: 3Mi}":                 {"cxl.sliceSize", "multiple of 2Mi"},
 		"audit: {fileSize: 64}":                 {"audit.fileSize", "4Ki"},
 		"audit: {files: 0}":                     {"audit.files", "1 to"},
+		"discovery: {listen: 7410}":             {"discovery.listen", "IP:PORT"},
+		"discovery: {peers: [192.0.2.1:1]}":     {"discovery.peers", "discovery.listen"},
+		"discovery: {interface: eth0}":          {"discovery.interface", "multicast"},
+		"tls_required: never":                   {"tls_required", "true or false"},
 		"- a":                                   {"an object"},
 		"nvme: [":                               {"line 1"},
 		"nvme: {port: 1}\n---\nnvme: {port: 2}": {"one YAML document"},

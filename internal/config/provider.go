@@ -54,6 +54,11 @@ type Provider struct {
 		FileSize Size `json:"fileSize"`
 		Files    int  `json:"files"`
 	} `json:"audit"`
+	Discovery Discovery `json:"discovery"`
+	// The trusted-fabric profile (§7.2) turns these off.
+	SignedAnnounceRequired bool `json:"signed_announce_required"`
+	SignedSolicitRequired  bool `json:"signed_solicit_required"`
+	TLSRequired            bool `json:"tls_required"`
 }
 
 // A Pool is a directory of volumes, or an LVM thin pool.
@@ -97,7 +102,7 @@ func (p Pool) validate(key string) error {
 
 // LoadProvider reads a provider's file, or with no path returns the defaults.
 func LoadProvider(path string) (Provider, error) {
-	p := Provider{PoolReserve: 1 << 30}
+	p := Provider{PoolReserve: 1 << 30, SignedAnnounceRequired: true, SignedSolicitRequired: true, TLSRequired: true}
 	p.NVMe.Port, p.RDMA.Memory = 4420, 1<<30
 	p.GPU.DriverRoot, p.GPU.Shares, p.GPUDirect.Memory, p.CXL.SliceSize = "/", 4, 1<<30, 1<<30
 	p.Audit.FileSize, p.Audit.Files = 64<<20, 7
@@ -124,7 +129,7 @@ func (p *Provider) validate() error {
 		return fmt.Errorf("nvme.port is %d; want 1 to 65535", p.NVMe.Port)
 	}
 	_, err := p.Network("")
-	return cmp.Or(err, p.validateDevices(), p.validateAudit())
+	return cmp.Or(err, p.validateDevices(), p.validateAudit(), p.Discovery.validate())
 }
 
 func (p *Provider) validateAudit() error {

@@ -18,6 +18,9 @@ const completionTime = 2 * time.Second
 // complete offers a command's one argument. A completion has nowhere to show an error.
 func (o *options) complete(list func(*fabric, context.Context) []cobra.Completion) cobra.CompletionFunc {
 	return func(cmd *cobra.Command, args []string, start string) ([]cobra.Completion, cobra.ShellCompDirective) {
+		if remote, _ := o.throughKubernetes(cmd); remote {
+			_ = o.forward([]string{cobra.ShellCompRequestCmd}, cmd, append(args, start))
+		}
 		ctx, cancel := context.WithTimeout(cmd.Context(), completionTime)
 		defer cancel()
 		f, err := o.connect(ctx, cmd)

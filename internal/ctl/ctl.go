@@ -21,8 +21,11 @@ import (
 const providersAtOnce = 32
 
 type options struct {
-	stateDir, output, provider string
-	timeout                    time.Duration
+	stateDir, output, provider     string
+	timeout                        time.Duration
+	credentials, server, namespace string
+	solicit                        []string
+	trustedFabric                  bool
 }
 
 // A fabric is one run's connection to the providers.
@@ -38,13 +41,20 @@ type fabric struct {
 // Command returns the root command.
 func Command() *cobra.Command {
 	var o options
-	root := &cobra.Command{Use: "fabricctl", Short: "See and revoke fabricBIOS leases"}
+	root := &cobra.Command{Use: "fabricctl", Long: "See and revoke fabricBIOS leases.\n\nAway from the controller, a command runs in its container, by way of kubectl, unless flags say otherwise."}
 	flags := root.PersistentFlags()
 	flags.StringVar(&o.stateDir, "state-dir", string(statedir.Default), "state `directory` of fabricbios-controller or of fabricbiosd --dev")
 	flags.StringVarP(&o.output, "output", "o", "table", "table or json")
 	flags.StringVar(&o.provider, "provider", "", "ask only the provider of this `name`")
 	flags.DurationVar(&o.timeout, "timeout", 90*time.Second, "how long to wait for the providers")
-	root.AddCommand(o.leaseCommand(), o.resourceCommand(), o.providerCommand(), o.auditCommand())
+	flags.String("kubeconfig", "", "go through Kubernetes, with this `file` for kubectl")
+	flags.String("context", "", "go through Kubernetes, with this `context` of the kubeconfig")
+	flags.StringVarP(&o.namespace, "namespace", "n", "fabricbios", "go through Kubernetes, to the controller in this `namespace`")
+	flags.StringVar(&o.credentials, "credentials", "", "go straight over QUIC, with this `file` from fabricctl credentials")
+	flags.StringVar(&o.server, "server", "", "UDP `HOST:PORT` of the controller, for --credentials")
+	flags.StringSliceVar(&o.solicit, "solicit", nil, "find the providers by asking at each `IP:PORT`, a peer or a multicast group, rather than at the controller")
+	flags.BoolVar(&o.trustedFabric, "trusted-fabric", false, "believe announcements that are not signed")
+	root.AddCommand(o.leaseCommand(), o.resourceCommand(), o.nodeCommand(), o.providerCommand(), o.auditCommand(), o.doctorCommand(), o.credentialsCommand())
 	return root
 }
 
@@ -71,6 +81,11 @@ func (o *options) command(use, short string, run func(*fabric, context.Context, 
 			return nil
 		},
 		RunE: func(cmd *cobra.Command, args []string) error {
+			if remote, err := o.throughKubernetes(cmd); err != nil {
+				return err
+			} else if remote {
+				return o.forward(nil, cmd, append([]string{"--"}, args...))
+			}
 			ctx, cancel := context.WithTimeout(cmd.Context(), o.timeout)
 			defer cancel()
 			f, err := o.connect(ctx, cmd)
@@ -81,41 +96,6 @@ func (o *options) command(use, short string, run func(*fabric, context.Context, 
 			return run(f, ctx, args)
 		},
 	}
-}
-
-func (o *options) connect(ctx context.Context, cmd *cobra.Command) (*fabric, error) {
-	format := strings.ToLower(o.output)
-	if format != "table" && format != "json" {
-		return nil, fmt.Errorf("--output is %q; want table or json", o.output)
-	}
-	if o.timeout <= 0 {
-		return nil, fmt.Errorf("--timeout is %v; want a positive duration, such as 30s", o.timeout)
-	}
-	dir := statedir.Dir(o.stateDir)
-	server, err := dir.Endpoint()
-	if err != nil {
-		return nil, err
-	}
-	self, err := dir.Operator()
-	if err != nil {
-		return nil, err
-	}
-	f := &fabric{self: self, client: control.NewClient(self), server: server, out: cmd.OutOrStdout(), errOut: cmd.ErrOrStderr(), json: format == "json"}
-	known, err := control.Call(ctx, f.client, server, wire.ProviderQuery, wire.Empty{})
-	var names []string
-	for _, p := range known.Providers {
-		if names = append(names, p.Name); o.provider == "" || o.provider == p.Name {
-			f.providers = append(f.providers, p)
-		}
-	}
-	if err == nil && o.provider != "" && len(f.providers) == 0 {
-		err = fmt.Errorf("--provider is %q; the providers are %s", o.provider, strings.Join(names, ", "))
-	}
-	if err != nil {
-		f.client.Close()
-		return nil, err
-	}
-	return f, nil
 }
 
 // gather asks every provider, and returns what those that answered said along with

@@ -42,7 +42,7 @@ func (f *filter) tidy(cmd *cobra.Command) error {
 func (f *filter) chooses(holder string, resource wire.ResourceID, pods []wire.Pod) bool {
 	isPod := func(p wire.Pod) bool { return strings.EqualFold(f.pod, p.UID) || strings.EqualFold(f.pod, p.String()) }
 	return (f.node == "" || strings.EqualFold(f.node, holder)) && (f.pod == "" || slices.ContainsFunc(pods, isPod)) &&
-		(f.resource == "" || strings.HasPrefix(string(resource)+"/", strings.TrimSuffix(f.resource, "/")+"/"))
+		(f.resource == "" || wire.ResourceID(strings.TrimSuffix(f.resource, "/")).Covers(resource))
 }
 
 func (f *filter) among(leases []leaseView) []leaseView {

@@ -23,12 +23,13 @@ type resourceView struct {
 	Leases   uint32          `json:"leases"`
 	Capacity uint64          `json:"capacity,omitempty"`
 	Used     uint64          `json:"used,omitempty"`
-	// Reason explains FENCED and UNAVAILABLE.
+	// Reason explains FENCED, CORDONED and UNAVAILABLE.
 	Reason string      `json:"reason,omitempty"`
 	Fence  *fenceView  `json:"fence,omitempty"`
 	Device *deviceView `json:"device,omitempty"`
 
 	provider wire.Provider
+	cordoned bool
 }
 
 type deviceView struct {
@@ -42,7 +43,7 @@ type deviceView struct {
 func viewResource(p wire.Provider, r wire.Resource) resourceView {
 	v := resourceView{
 		ID: r.ID, Provider: p.Name, Leases: r.Leases, Capacity: r.Capacity, Used: r.Used,
-		Fence: (*fenceView)(r.Fence), Device: (*deviceView)(r.Device), provider: p,
+		Fence: (*fenceView)(r.Fence), Device: (*deviceView)(r.Device), provider: p, cordoned: r.Cordoned,
 	}
 	if r.Type != 0 {
 		v.Type = r.Type.String()
@@ -54,7 +55,9 @@ func viewResource(p wire.Provider, r wire.Resource) resourceView {
 func (o *options) resourceCommand() *cobra.Command {
 	remediate := o.command("remediate ID", "Tear a FENCED resource down again, reset and test it if it is a GPU, and clear its fence if that is verified", (*fabric).remediate)
 	remediate.ValidArgsFunction = o.complete((*fabric).fencedIDs)
-	return group("resource", "List resources and clear fences", o.command("list", "List what each provider has", (*fabric).listResources), remediate)
+	return group("resource", "List resources, cordon them and clear fences", o.command("list", "List what each provider has", (*fabric).listResources), remediate,
+		o.restrictionCommand("cordon ID", "Refuse new leases on a resource, or on all below it, as with gpu or volume/POOL", false, (*fabric).cordon),
+		o.restrictionCommand("uncordon ID", "Lift a cordon", true, (*fabric).cordon))
 }
 
 func (f *fabric) queryResources(ctx context.Context) ([]resourceView, error) {

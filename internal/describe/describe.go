@@ -20,11 +20,13 @@ func Fence(f *wire.Fence) string {
 	}
 }
 
-// Resource returns a state, and for FENCED and UNAVAILABLE the reason.
+// Resource returns a state, and for FENCED, CORDONED and UNAVAILABLE the reason.
 func Resource(r wire.Resource) (state, reason string) {
 	switch {
 	case r.Fence != nil:
 		return Fenced, Fence(r.Fence)
+	case r.Cordoned:
+		return "CORDONED", r.Unavailable
 	case r.Leases > 0:
 		return "LEASED", ""
 	case r.Unavailable != "":

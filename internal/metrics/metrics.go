@@ -2,17 +2,14 @@
 package metrics
 
 import (
-	"context"
-	"errors"
 	"net/http"
-	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 )
 
-const scrapeTimeout, scrapesAtOnce = 30 * time.Second, 4
+const scrapesAtOnce = 4
 
 // Latency describes a histogram of seconds, from 100 µs to about a minute.
 func Latency(name, help string) prometheus.HistogramOpts {
@@ -24,16 +21,4 @@ func Handler(own ...prometheus.Collector) http.Handler {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(append(own, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))...)
 	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: scrapesAtOnce})
-}
-
-// Serve answers on /metrics until ctx ends.
-func Serve(ctx context.Context, address string, handler http.Handler) error {
-	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", handler)
-	server := &http.Server{Addr: address, Handler: mux, ReadTimeout: scrapeTimeout, WriteTimeout: scrapeTimeout}
-	defer context.AfterFunc(ctx, func() { server.Close() })()
-	if err := server.ListenAndServe(); !errors.Is(err, http.ErrServerClosed) {
-		return err
-	}
-	return nil
 }

@@ -74,7 +74,7 @@ func (d Dir) Publish(ctx context.Context, ca *identity.CA, server control.Peer, 
 	}
 	endpoint, err := json.Marshal(server)
 	if err == nil {
-		err = atomicfile.Write(d.path(trustFile), ca.CertificatePEM(), 0o644)
+		err = atomicfile.Write(d.path(trustFile), ca.TrustPEM(), 0o644)
 	}
 	if err == nil { // Last, because it is what others wait for.
 		err = atomicfile.Write(d.path(endpointFile), endpoint, 0o644)
@@ -100,13 +100,16 @@ func (d Dir) Endpoint() (server control.Peer, _ error) {
 	return server, nil
 }
 
+// Credentials returns the operator's identity and the CA certificates, as one PEM file.
+func (d Dir) Credentials() ([]byte, error) {
+	operator, operatorErr := os.ReadFile(d.path(operatorFile))
+	trust, trustErr := os.ReadFile(d.path(trustFile))
+	return append(operator, trust...), errors.Join(operatorErr, trustErr)
+}
+
 // Operator returns the identity that Publish left.
 func (d Dir) Operator() (*identity.Self, error) {
-	certificates, err := os.ReadFile(d.path(trustFile))
-	if err != nil {
-		return nil, err
-	}
-	trust, err := identity.ParseTrust(certificates)
+	trust, err := identity.ReadTrust(d.path(trustFile))
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", d.path(trustFile), err)
 	}

@@ -28,6 +28,8 @@ const (
 	Teardown  Event = "teardown"
 	Fence     Event = "fence"
 	Remediate Event = "remediate"
+	Restrict  Event = "restrict"
+	Lift      Event = "lift"
 )
 
 // A Record is one line of the log. It has no field that could hold a secret.
@@ -36,7 +38,7 @@ type Record struct {
 	Event    Event     `json:"event"`
 	Provider string    `json:"provider"`
 	Holder   string    `json:"holder"`
-	// Actor is who revoked or remediated.
+	// Actor is who revoked, remediated or restricted.
 	Actor    string          `json:"actor,omitempty"`
 	Lease    wire.LeaseID    `json:"lease,omitzero"`
 	Resource wire.ResourceID `json:"resource,omitempty"`

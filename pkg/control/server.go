@@ -19,7 +19,8 @@ import (
 )
 
 const (
-	// Certificates are checked only at the handshake, so a connection's age is bounded.
+	// A connection's certificate is checked again this often, since its CA may have been dropped.
+	recheckInterval  = 30 * time.Second
 	maxConnectionAge = time.Hour
 	maxAnonymousAge  = time.Minute
 	requestTimeout   = 10 * time.Second
@@ -113,6 +114,14 @@ func (s *Server) serveConn(ctx context.Context, conn *quic.Conn, mux *Mux) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, age)
 	defer cancel()
+	streams.Go(func() {
+		defer cancel()
+		for pace.Sleep(ctx, recheckInterval) {
+			if _, err := s.caller(state); err != nil {
+				return
+			}
+		}
+	})
 	for {
 		stream, err := conn.AcceptStream(ctx)
 		if err != nil {

@@ -7,6 +7,7 @@ import (
 	"context"
 	"log/slog"
 	"net/netip"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -48,6 +49,8 @@ type Config struct {
 	SweepInterval time.Duration
 	// FailoverDelay is how long a node that went silent must stay NotReady to lose its volumes. The default is 6 s.
 	FailoverDelay time.Duration
+	// Replica is the name of this one's pod. Without it, the controller takes itself for the only one.
+	Replica string
 }
 
 // A Controller serves the fabric's side of a cluster.
@@ -60,6 +63,7 @@ type Controller struct {
 	losses    *losses
 	volumes   cache.SharedIndexInformer
 	nodes     cache.SharedIndexInformer
+	leading   atomic.Bool
 }
 
 // The indexes of the PersistentVolumes, which cover only the driver's.
@@ -115,11 +119,13 @@ func (c *Controller) Run(ctx context.Context) error {
 	control.Handle(mux, wire.ProviderQuery, c.providers, identity.Operator)
 	control.Handle(mux, wire.ProviderInvite, c.invite, identity.Operator)
 	control.Handle(mux, wire.Reenrol, c.reenrol, identity.Provider)
+	control.Handle(mux, wire.Restrict, c.restrict, identity.Operator)
+	control.HandleStream(mux, wire.AnnounceWatch, c.relay, identity.Controller)
 
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return c.server.Serve(ctx, mux) })
 	loops := []func(context.Context){
-		c.volumes.RunWithContext, c.nodes.RunWithContext, c.losses.run, c.sweep, c.watchNodes,
+		c.volumes.RunWithContext, c.nodes.RunWithContext, c.losses.run, c.campaign, c.followReplicas,
 		func(ctx context.Context) { c.directory.run(ctx, c.losses.add) },
 		func(ctx context.Context) { c.self.Renew(ctx, c.cfg.CA.Enroller(identity.TheController()), c.cfg.Log) },
 	}

@@ -38,6 +38,8 @@ type directory struct {
 type member struct {
 	wire.Announcement
 	heardAt time.Time
+	// told is the announcement as it came, unless another replica relayed it.
+	told    *wire.Signed
 	watched bool
 	// leases are those that have not ENDED. With whole, the provider has no others.
 	leases map[wire.LeaseID]wire.Lease
@@ -60,7 +62,7 @@ func (c *Controller) announce(_ context.Context, caller identity.Principal, sign
 	if a.Provider.Name != caller.Name {
 		return wire.Empty{}, wire.Errorf(wire.Forbidden, "%s may not relay the announcement of %q", caller, a.Provider.Name)
 	}
-	c.directory.heard(a)
+	c.directory.heard(a, &signed)
 	return wire.Empty{}, nil
 }
 
@@ -73,7 +75,7 @@ func (c *Controller) providers(ctx context.Context, _ identity.Principal, _ wire
 	return reply, err
 }
 
-func (d *directory) heard(a wire.Announcement) {
+func (d *directory) heard(a wire.Announcement, told *wire.Signed) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	m, ok := d.members[a.Provider.Name]
@@ -83,7 +85,11 @@ func (d *directory) heard(a wire.Announcement) {
 		d.members[a.Provider.Name] = m
 		d.joined.Ring()
 	}
-	m.Announcement, m.heardAt = a, time.Now()
+	// A relayed one may have been overtaken. Silence outweighs that, as the provider's clock may have been set back.
+	if told == nil && !a.IssuedAt.After(m.IssuedAt) && time.Since(m.heardAt) < discovery.Interval {
+		return
+	}
+	m.Announcement, m.heardAt, m.told = a, time.Now(), told
 	d.mirrors.announced(a.Provider.Name)
 }
 

@@ -114,6 +114,10 @@ func (c *Controller) runMirror(ctx context.Context, m *mirror, reconcile func(co
 
 func (c *Controller) attempt(ctx context.Context, m *mirror, key mirrorKey, reconcile func(context.Context, mirrorKey) error) {
 	defer m.queue.Done(key)
+	if !c.leading.Load() { // When it leads, it looks at everything.
+		m.queue.Forget(key)
+		return
+	}
 	bounded, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	err := reconcile(bounded, key)

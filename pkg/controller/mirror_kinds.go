@@ -3,6 +3,8 @@ package controller
 import (
 	"context"
 	"errors"
+	"maps"
+	"slices"
 	"strings"
 	"time"
 
@@ -86,6 +88,22 @@ func (m *mirrors) changed(provider string, leases []wire.Lease, whole bool) {
 		for _, object := range objects {
 			m.leases.enqueue(object)
 		}
+	}
+}
+
+// mirrorAll catches up on what a replica has passed over while it did not lead.
+func (d *directory) mirrorAll() {
+	if d.mirrors == nil {
+		return
+	}
+	for _, object := range d.mirrors.leases.informer.GetStore().List() {
+		d.mirrors.leases.enqueue(object)
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for name, m := range d.members {
+		d.mirrors.announced(name)
+		d.mirrors.changed(name, slices.Collect(maps.Values(m.leases)), false)
 	}
 }
 

@@ -102,7 +102,7 @@ func TestARevocationWaitsForItsProvider(t *testing.T) {
 func TestAFenceShowsOnTheLeaseAndTheNode(t *testing.T) {
 	c := newCluster(t)
 	h := c.mirrored(time.Hour)
-	c.n1.Memory.On(leasetest.Teardown, func(lease.Lease) error { return errors.New("it is stuck") })
+	c.n1.Kernel.On(leasetest.Teardown, func(lease.Lease) error { return errors.New("it is stuck") })
 	c.askToRevoke(h.ID)
 	c.awaitState(h.ID, "FENCED")
 	fence, _ := c.status(fabricLeases, h.ID.String())["fence"].(string)

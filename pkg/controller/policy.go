@@ -55,6 +55,9 @@ func (p policy) Admit(ctx context.Context, credential string) (identity.Principa
 
 // Authorize grants only what a pod on the agent's own node asks for.
 func (p policy) Authorize(ctx context.Context, node string, r wire.TokenRequest) (issuer.Grant, error) {
+	if err := p.checkDenial(ctx, node); err != nil {
+		return issuer.Grant{}, err
+	}
 	switch {
 	case r.Volume != nil:
 		return p.authorizeVolume(ctx, node, *r.Volume, r.Pod)

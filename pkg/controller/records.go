@@ -20,6 +20,7 @@ const (
 	snapshotRecord   recordKind = "snapshot"
 	invitationRecord recordKind = "invitation"
 	outsiderRecord   recordKind = "provider"
+	denialRecord     recordKind = "denied"
 )
 
 func (k recordKind) of(name string) string { return string(k) + "-" + name }

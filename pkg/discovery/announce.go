@@ -1,4 +1,5 @@
-// Package discovery tells the controller which providers exist and what they offer.
+// Package discovery says which providers exist and what they offer: to the controller
+// over QUIC, and to anyone else by datagram.
 package discovery
 
 import (
@@ -55,7 +56,7 @@ func (a Announcer) Run(ctx context.Context) {
 	client := control.NewClient(a.Self)
 	defer client.Close()
 	for failing := false; ; {
-		err := a.announce(ctx, client)
+		err := a.Once(ctx, client)
 		if err != nil && !failing && ctx.Err() == nil {
 			a.Log.Warn("cannot announce; held leases are not affected", "err", err)
 		}
@@ -72,7 +73,8 @@ func (a Announcer) Run(ctx context.Context) {
 	}
 }
 
-func (a Announcer) announce(ctx context.Context, client *control.Client) error {
+// Once makes one announcement.
+func (a Announcer) Once(ctx context.Context, client *control.Client) error {
 	signed, err := Sign(a.Self, a.Describe())
 	if err != nil {
 		return err

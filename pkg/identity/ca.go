@@ -9,6 +9,7 @@ import (
 	"crypto/x509/pkix"
 	"encoding/pem"
 	"net/url"
+	"slices"
 	"time"
 
 	"fabricbios.io/fabricbios/pkg/wire"
@@ -22,7 +23,11 @@ const (
 )
 
 // A CA signs the certificates of one fabric.
-type CA struct{ keyPair }
+type CA struct {
+	keyPair
+	// others are trusted beside it, while one CA replaces another.
+	others []*x509.Certificate
+}
 
 // NewCA makes a CA with a fresh key.
 func NewCA() (*CA, error) {
@@ -44,7 +49,7 @@ func NewCA() (*CA, error) {
 		return nil, err
 	}
 	cert, err := x509.ParseCertificate(der)
-	return &CA{keyPair{cert, key}}, err
+	return &CA{keyPair: keyPair{cert, key}}, err
 }
 
 // ParseCA reads what CA.PEM wrote.
@@ -56,7 +61,7 @@ func ParseCA(data []byte) (*CA, error) {
 	if !pair.cert.IsCA {
 		return nil, wire.Errorf(wire.Invalid, "the certificate is not a CA's")
 	}
-	return &CA{pair}, nil
+	return &CA{keyPair: pair}, nil
 }
 
 // PEM returns the CA's certificate and private key.
@@ -67,11 +72,21 @@ func (ca *CA) CertificatePEM() []byte {
 	return pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: ca.cert.Raw})
 }
 
-// Trust returns the trust in this CA alone.
-func (ca *CA) Trust() Trust {
-	roots := x509.NewCertPool()
-	roots.AddCert(ca.cert)
-	return Trust{roots}
+// Beside returns a CA that signs as this one, and also trusts another.
+func (ca *CA) Beside(other *CA) *CA {
+	return &CA{ca.keyPair, append(slices.Clone(ca.others), other.cert)}
+}
+
+// Trust returns the trust in this CA, and in any that it is Beside.
+func (ca *CA) Trust() Trust { return newTrust(append([]*x509.Certificate{ca.cert}, ca.others...)) }
+
+// TrustPEM returns the certificates of Trust.
+func (ca *CA) TrustPEM() []byte {
+	all := ca.CertificatePEM()
+	for _, other := range ca.others {
+		all = append(all, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: other.Raw})...)
+	}
+	return all
 }
 
 // Secret derives a secret that every holder of this CA shares.

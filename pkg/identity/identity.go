@@ -3,12 +3,9 @@
 package identity
 
 import (
-	"crypto/ed25519"
-	"crypto/x509"
 	"net/url"
 	"regexp"
 	"slices"
-	"strings"
 
 	"fabricbios.io/fabricbios/pkg/wire"
 )
@@ -59,35 +56,4 @@ const uriScheme = "fabricbios"
 
 func (p Principal) uri() *url.URL {
 	return &url.URL{Scheme: uriScheme, Host: string(p.Role), Path: "/" + p.Name}
-}
-
-// Trust is the set of certificate authorities that a party believes.
-type Trust struct{ roots *x509.CertPool }
-
-// ParseTrust reads one or more CA certificates in PEM.
-func ParseTrust(certificates []byte) (Trust, error) {
-	roots := x509.NewCertPool()
-	if !roots.AppendCertsFromPEM(certificates) {
-		return Trust{}, wire.Errorf(wire.Invalid, "no CA certificate in PEM form")
-	}
-	return Trust{roots}, nil
-}
-
-// Verify returns the principal that a certificate proves now.
-func (t Trust) Verify(cert *x509.Certificate) (Principal, error) {
-	if t.roots == nil { // x509 would fall back on the system's roots.
-		return Principal{}, wire.Errorf(wire.Untrusted, "no CA is configured")
-	}
-	_, err := cert.Verify(x509.VerifyOptions{Roots: t.roots, KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageAny}})
-	if err != nil {
-		return Principal{}, wire.Errorf(wire.Untrusted, "%w", err)
-	}
-	if _, ok := cert.PublicKey.(ed25519.PublicKey); !ok || len(cert.URIs) != 1 || cert.URIs[0].Scheme != uriScheme {
-		return Principal{}, wire.Errorf(wire.Untrusted, "not an Ed25519 certificate with one %s:// name", uriScheme)
-	}
-	p := Principal{Role: Role(cert.URIs[0].Host), Name: strings.TrimPrefix(cert.URIs[0].Path, "/")}
-	if err := p.Validate(); err != nil {
-		return Principal{}, wire.Errorf(wire.Untrusted, "%w", err)
-	}
-	return p, nil
 }

@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
+	"encoding/hex"
 	"fmt"
 	"log/slog"
 	"os"
@@ -109,14 +110,20 @@ func (s *Self) save(pair keyPair) error {
 	return atomicfile.Write(s.path, data, 0o600)
 }
 
-// Renew replaces the key and certificate daily, until ctx ends.
+// Renew replaces the key and certificate daily, and when another CA has begun to issue, until ctx ends.
 func (s *Self) Renew(ctx context.Context, enrol Enroller, log *slog.Logger) {
-	for pace.Sleep(ctx, max(renewRetry, time.Until(s.pair.Load().cert.NotBefore.Add(renewAfter)))) {
+	for pace.Sleep(ctx, renewRetry) {
+		if time.Since(s.pair.Load().cert.NotBefore) < renewAfter && s.Issuer() == s.trust.Authorities()[0] {
+			continue
+		}
 		if err := s.rotate(ctx, enrol); err != nil && ctx.Err() == nil {
 			log.Warn("cannot renew the certificate", "as", s.principal, "expires", s.pair.Load().cert.NotAfter, "err", err)
 		}
 	}
 }
+
+// Issuer returns the key ID of the CA that signed the current certificate.
+func (s *Self) Issuer() string { return hex.EncodeToString(s.pair.Load().cert.AuthorityKeyId) }
 
 // Principal returns who this process is.
 func (s *Self) Principal() Principal { return s.principal }

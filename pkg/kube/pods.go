@@ -48,6 +48,21 @@ func loadConfig(kubeconfig string) (*rest.Config, error) {
 	return config, nil
 }
 
+// Gone returns nil if a pod no longer exists, not even as finished or terminating.
+func Gone(ctx context.Context, client kubernetes.Interface, ref wire.Pod) error {
+	if ref.Namespace == "" || ref.Name == "" { // A container outside Kubernetes.
+		return nil
+	}
+	switch pod, err := client.CoreV1().Pods(ref.Namespace).Get(ctx, ref.Name, metav1.GetOptions{}); {
+	case apierrors.IsNotFound(err):
+		return nil
+	case err == nil && string(pod.UID) == ref.UID:
+		return fmt.Errorf("pod %s is still there", ref)
+	default:
+		return err
+	}
+}
+
 // Ref returns a pod as a lease names it.
 func Ref(pod *corev1.Pod) wire.Pod {
 	return wire.Pod{UID: string(pod.UID), Namespace: pod.Namespace, Name: pod.Name}

@@ -43,7 +43,7 @@ func (t *Table) admit(token wire.Token, params wire.Params) (*entry, error) {
 		}
 		return t.findHeld(token.Holder, token.ID)
 	}
-	if err := cmp.Or(t.checkBar(token.Pod, token.Resource), resolveErr); err != nil {
+	if err := cmp.Or(t.checkHolder(token.Holder), t.checkBar(token.Pod, token.Resource), resolveErr); err != nil {
 		return nil, err
 	}
 	resource, err := t.pick(token, candidates)

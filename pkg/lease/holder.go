@@ -1,6 +1,7 @@
 package lease
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
@@ -107,7 +108,7 @@ func (t *Table) Join(id wire.LeaseID, token wire.Token) error {
 		if token.Resource != e.Lease.Resource {
 			return wire.Errorf(wire.Invalid, "the token is for %s and the lease is on %s", token.Resource, e.Lease.Resource)
 		}
-		if err := t.checkBar(token.Pod, token.Resource); err != nil {
+		if err := cmp.Or(t.checkHolder(token.Holder), t.checkBar(token.Pod, token.Resource)); err != nil {
 			return err
 		}
 		pods := append(without(e.Lease.Pods, token.Pod.UID), token.Pod)

@@ -33,10 +33,7 @@ func (t *Table) vacate(e *entry) {
 func (t *Table) pick(token wire.Token, candidates []wire.Resource) (wire.Resource, error) {
 	var refusal error
 	for _, r := range candidates {
-		if refusal = t.checkBar(token.Pod, r.ID); refusal == nil {
-			refusal = t.checkVacancy(r, token.Terms.Size)
-		}
-		if refusal == nil {
+		if refusal = cmp.Or(t.checkBar(token.Pod, r.ID), t.checkCordon(r.ID), t.checkVacancy(r, token.Terms.Size)); refusal == nil {
 			return r, nil
 		}
 	}
@@ -49,6 +46,13 @@ func (t *Table) pick(token wire.Token, candidates []wire.Resource) (wire.Resourc
 func (t *Table) checkBar(pod wire.Pod, resource wire.ResourceID) error {
 	if t.bars[bar{pod.UID, resource}] {
 		return wire.Errorf(wire.Barred, "pod %s may not lease %s again", pod, resource)
+	}
+	return nil
+}
+
+func (t *Table) checkCordon(resource wire.ResourceID) error {
+	if err := t.restrictions.cordonOn(resource); err != nil {
+		return wire.Errorf(wire.Exhausted, "%w", err)
 	}
 	return nil
 }
@@ -126,7 +130,7 @@ func (t *Table) unlock(resource wire.ResourceID) {
 }
 
 // Resources returns the inventory, sorted, with each resource's use and fence. What
-// is leased or fenced is listed even if its transport no longer finds it, and a
+// is leased, fenced or cordoned is listed even if its transport no longer finds it, and a
 // transport that cannot list its resources appears as its kind, with the reason.
 func (t *Table) Resources() []wire.Resource {
 	all := map[wire.ResourceID]wire.Resource{}
@@ -156,10 +160,18 @@ func (t *Table) Resources() []wire.Resource {
 	for id := range t.faults {
 		include(id, 0)
 	}
+	for _, r := range t.restrictions {
+		if r.Resource != "" {
+			include(r.Resource, 0)
+		}
+	}
 	resources := make([]wire.Resource, 0, len(all))
 	for _, id := range slices.Sorted(maps.Keys(all)) {
 		r := all[id]
 		r.Leases, r.Used, r.Fence = t.usage[id].leases, t.usage[id].size, t.fenceOn(id)
+		if cordon := t.restrictions.cordonOn(id); cordon != nil {
+			r.Cordoned, r.Unavailable = true, cordon.Error()
+		}
 		resources = append(resources, r)
 	}
 	return resources

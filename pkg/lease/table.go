@@ -84,6 +84,9 @@ type Table struct {
 	epochs   map[wire.ResourceID]uint64 // the number of bars on each resource
 	timers   timers
 	watchers map[*watcher]bool
+
+	restrictions restrictions
+	resumeAt     *store.Instant // nil unless it was ever suspended
 }
 
 // Open loads the stored leases, reconciles them with the kernel, and starts expiry.
@@ -101,11 +104,13 @@ func Open(cfg Config) (*Table, error) {
 		bars:      map[bar]bool{},
 		epochs:    map[wire.ResourceID]uint64{},
 		watchers:  map[*watcher]bool{},
+
+		restrictions: restrictions{},
 	}
 	for kind := range cfg.Transports {
 		t.teardowns[kind] = make(chan struct{}, teardownsAtOnce)
 	}
-	if err := errors.Join(t.load(), t.loadFaults()); err != nil {
+	if err := errors.Join(t.load(), t.loadFaults(), t.loadRestrictions()); err != nil {
 		return nil, err
 	}
 	t.ctx, t.cancel = context.WithCancel(context.Background())

@@ -4,7 +4,12 @@ import (
 	"context"
 	"errors"
 	"io"
+	"slices"
+	"time"
 
+	"golang.org/x/sync/errgroup"
+
+	"fabricbios.io/fabricbios/pkg/control"
 	"fabricbios.io/fabricbios/pkg/identity"
 	"fabricbios.io/fabricbios/pkg/wire"
 )
@@ -12,6 +17,10 @@ import (
 const (
 	resourcesPerPage = 256
 	auditChunkSize   = 32 << 10
+	// drainTime outlasts an uninstall, and lets a provider recover by itself from one that was given up.
+	drainTime = 10 * time.Minute
+	// reachTimeout lets a handshake time out first, which says more.
+	reachTimeout = 6 * time.Second
 )
 
 func (s *Server) providers(context.Context, identity.Principal, wire.Empty) (wire.Providers, error) {
@@ -30,6 +39,63 @@ func (s *Server) resources(_ context.Context, caller identity.Principal, _ wire.
 func (s *Server) remediate(_ context.Context, caller identity.Principal, r wire.RemediateRequest) (wire.Empty, error) {
 	defer s.changed.Ring()
 	return wire.Empty{}, s.table.Remediate(r.Resource, caller.String())
+}
+
+func (s *Server) restrict(_ context.Context, caller identity.Principal, r wire.RestrictRequest) (wire.Empty, error) {
+	defer s.changed.Ring()
+	return wire.Empty{}, s.table.Restrict(r, caller.String())
+}
+
+func (s *Server) restrictions(_ context.Context, _ identity.Principal, _ wire.Empty, send func(wire.Restrictions) error) error {
+	return sendPages(s.table.Restrictions(), resourcesPerPage, func(page []wire.Restriction, _ bool) error {
+		return send(wire.Restrictions{Restrictions: page})
+	})
+}
+
+// drain revokes every lease, and succeeds only if the access of each is seen to have ended.
+func (s *Server) drain(ctx context.Context, caller identity.Principal, _ wire.Empty, send func(wire.Leases) error) error {
+	s.table.Suspend(drainTime)
+	leases := s.table.Leases()
+	var group errgroup.Group
+	for i, l := range leases {
+		group.Go(func() (err error) {
+			leases[i], err = s.table.Revoke(ctx, l.ID, caller.String(), "the provider is drained")
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return err
+	}
+	if i := slices.IndexFunc(leases, func(l wire.Lease) bool { return l.Fence != nil && !l.Fence.CutOff }); i >= 0 {
+		return wire.Errorf(wire.Fenced, "access to %s on %s may not be cut off: %s", leases[i].Resource, s.cfg.Name, leases[i].Fence.Cause)
+	}
+	return sendPages(leases, leasesPerPage, func(page []wire.Lease, _ bool) error { return send(wire.Leases{Leases: page}) })
+}
+
+func (s *Server) check(ctx context.Context, _ identity.Principal, _ wire.Empty) (wire.Checkup, error) {
+	checkup := wire.Checkup{NotAfter: s.self.TLSCertificate().Leaf.NotAfter, Issuer: s.self.Issuer(), Authorities: s.self.Trust().Authorities()}
+	if s.cfg.Examine != nil {
+		checkup.Findings = s.cfg.Examine()
+	}
+	if s.controller != nil {
+		checkup.Findings = append(checkup.Findings, s.reachController(ctx))
+	}
+	checkup.Now = time.Now()
+	return checkup, nil
+}
+
+func (s *Server) reachController(ctx context.Context) wire.Finding {
+	ctx, cancel := context.WithTimeout(ctx, reachTimeout)
+	defer cancel()
+	client := control.NewClient(s.self)
+	defer client.Close()
+	if err := s.announcer().Once(ctx, client); err != nil {
+		return wire.Finding{
+			Check: "controller", Verdict: wire.Broken, Detail: err.Error(),
+			Fix: "let this machine reach " + s.controller.Address + " over UDP; for a Service's address, look at its kube-proxy",
+		}
+	}
+	return wire.Finding{Check: "controller", Detail: "reached at " + s.controller.Address}
 }
 
 func (s *Server) readAudit(_ context.Context, _ identity.Principal, _ wire.Empty, send func(wire.AuditChunk) error) error {

@@ -39,6 +39,8 @@ type Config struct {
 	Zone string
 	// Audit bounds the audit log.
 	Audit audit.Rotation
+	// Examine, if set, checks the machine for fabricctl doctor.
+	Examine func() []wire.Finding
 }
 
 // Volumes is the storage behind the volume transport.

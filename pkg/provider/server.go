@@ -23,6 +23,8 @@ type ServerConfig struct {
 	PublicIP netip.Addr
 	// Controller, if set, is where the provider announces itself.
 	Controller *control.Peer
+	// Beacon, if set, announces it by datagram as well.
+	Beacon *discovery.Beacon
 }
 
 // A Server puts a Provider on the network.
@@ -31,6 +33,7 @@ type Server struct {
 	self       *identity.Self
 	public     wire.Provider
 	controller *control.Peer
+	beacon     *discovery.Beacon
 	control    *control.Server
 	changed    pace.Wakeup
 }
@@ -48,7 +51,7 @@ func (p *Provider) Listen(cfg ServerConfig) (*Server, error) {
 	public := netip.AddrPortFrom(cfg.PublicIP, listener.Address().Port())
 	p.cfg.Log.Info("serving", "provider", p.cfg.Name, "address", public)
 	return &Server{
-		Provider: p, self: cfg.Self, controller: cfg.Controller, control: listener, changed: pace.NewWakeup(),
+		Provider: p, self: cfg.Self, controller: cfg.Controller, beacon: cfg.Beacon, control: listener, changed: pace.NewWakeup(),
 		public: wire.Provider{Name: p.cfg.Name, Address: public.String()},
 	}, nil
 }
@@ -61,9 +64,15 @@ func (s *Server) Serve(ctx context.Context) error {
 	defer s.control.Close()
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return s.control.Serve(ctx, s.routes()) })
+	if s.beacon != nil {
+		group.Go(func() error {
+			s.beacon.Run(ctx, s.self, s.describe)
+			return nil
+		})
+	}
 	if s.controller != nil {
 		group.Go(func() error {
-			discovery.Announcer{Self: s.self, Controller: *s.controller, Describe: s.describe, Changed: s.changed, Log: s.cfg.Log}.Run(ctx)
+			s.announcer().Run(ctx)
 			return nil
 		})
 		group.Go(func() error {
@@ -72,6 +81,10 @@ func (s *Server) Serve(ctx context.Context) error {
 		})
 	}
 	return group.Wait()
+}
+
+func (s *Server) announcer() discovery.Announcer {
+	return discovery.Announcer{Self: s.self, Controller: *s.controller, Describe: s.describe, Changed: s.changed, Log: s.cfg.Log}
 }
 
 // routes lists who may ask for what.
@@ -94,6 +107,10 @@ func (s *Server) routes() *control.Mux {
 	control.HandleStream(mux, wire.ResourceQuery, s.resources, agent, controller, operator)
 	control.Handle(mux, wire.ResourceRemediate, s.remediate, controller, operator)
 	control.HandleStream(mux, wire.AuditQuery, s.readAudit, controller, operator)
+	control.Handle(mux, wire.Restrict, s.restrict, controller, operator)
+	control.HandleStream(mux, wire.RestrictionQuery, s.restrictions, controller, operator)
+	control.Handle(mux, wire.ProviderCheck, s.check, controller, operator)
+	control.HandleStream(mux, wire.ProviderDrain, s.drain, controller, operator)
 
 	control.Handle(mux, wire.VolumeCreate, s.createVolume, controller)
 	control.Handle(mux, wire.VolumeDelete, s.deleteVolume, controller)
@@ -114,7 +131,13 @@ func (s *Server) describe() wire.Announcement {
 	resources := slices.DeleteFunc(s.table.Resources(), func(r wire.Resource) bool {
 		return (r.ID.Kind() == wire.KindVolume || r.ID.Kind() == wire.KindCXL) && r.ID.Name() != "" && (r.Fence == nil || r.Fence.Resource != r.ID)
 	})
-	return wire.Announcement{Provider: s.public, Resources: resources, Pools: s.cfg.Volumes.Pools(), Zone: s.cfg.Zone}
+	pools := slices.Clone(s.cfg.Volumes.Pools())
+	for i, pool := range pools {
+		if cordon := s.table.Cordon(wire.KindVolume.Resource(pool.Name)); cordon != nil {
+			pools[i].Free, pools[i].Unavailable = 0, cordon.Error()
+		}
+	}
+	return wire.Announcement{Provider: s.public, Resources: resources, Pools: pools, Zone: s.cfg.Zone}
 }
 
 func (s *Server) announceFences(leases []wire.Lease) error {

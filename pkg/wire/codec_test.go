@@ -42,6 +42,10 @@ var messages = []any{
 	wire.Revocation{},
 	wire.Announcement{},
 	wire.Volume{},
+	wire.Solicitation{},
+	wire.RestrictRequest{},
+	wire.Restrictions{},
+	wire.Checkup{},
 }
 
 func fill(t *rapid.T, v reflect.Value) {

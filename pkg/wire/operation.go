@@ -6,7 +6,7 @@ type Opcode uint16
 // An Operation is an opcode that knows the types of its request and its replies.
 type Operation[Request, Reply any] Opcode
 
-// Operations served by a provider.
+// Operations served by a provider. The controller also serves Restrict, for holders.
 const (
 	LeaseAlloc      Operation[AllocRequest, AllocReply] = 0x0101
 	LeaseRenew      Operation[RenewRequest, RenewReply] = 0x0102
@@ -21,6 +21,10 @@ const (
 	ResourceQuery     Operation[Empty, Resources]        = 0x0201
 	ResourceRemediate Operation[RemediateRequest, Empty] = 0x0202
 	AuditQuery        Operation[Empty, AuditChunk]       = 0x0203
+	Restrict          Operation[RestrictRequest, Empty]  = 0x0204
+	RestrictionQuery  Operation[Empty, Restrictions]     = 0x0205
+	ProviderCheck     Operation[Empty, Checkup]          = 0x0206
+	ProviderDrain     Operation[Empty, Leases]           = 0x0207
 
 	VolumeCreate Operation[Volume, Volume]       = 0x0301
 	VolumeDelete Operation[VolumeName, Empty]    = 0x0302
@@ -43,7 +47,11 @@ const (
 	ProviderQuery  Operation[Empty, Providers]          = 0x0404
 	ProviderInvite Operation[InviteRequest, Invitation] = 0x0405
 	Reenrol        Operation[EnrolRequest, EnrolReply]  = 0x0406
+	AnnounceWatch  Operation[Empty, Signed]             = 0x0407
 )
+
+// Solicit is sent only as a datagram, and is answered by one of Announce.
+const Solicit Operation[Signed, Signed] = 0x0501
 
 var opcodeNames = []string{
 	LeaseAlloc: "LEASE_ALLOC", LeaseRenew: "LEASE_RENEW", LeaseFree: "LEASE_FREE", LeaseQuery: "LEASE_QUERY",
@@ -53,7 +61,8 @@ var opcodeNames = []string{
 	VolumeQuery: "VOLUME_QUERY", VolumeMark: "VOLUME_MARK", VolumeClone: "VOLUME_CLONE", VolumeGrow: "VOLUME_GROW",
 	VolumeEvict: "VOLUME_EVICT", SnapshotCreate: "SNAPSHOT_CREATE", SnapshotDelete: "SNAPSHOT_DELETE",
 	Enrol: "ENROL", TokenMint: "TOKEN_MINT", Announce: "ANNOUNCE", ProviderQuery: "PROVIDER_QUERY",
-	ProviderInvite: "PROVIDER_INVITE", Reenrol: "REENROL",
+	ProviderInvite: "PROVIDER_INVITE", Reenrol: "REENROL", AnnounceWatch: "ANNOUNCE_WATCH", Solicit: "SOLICIT",
+	Restrict: "RESTRICT", RestrictionQuery: "RESTRICTION_QUERY", ProviderCheck: "PROVIDER_CHECK", ProviderDrain: "PROVIDER_DRAIN",
 }
 
 func (o Opcode) String() string { return enumName(opcodeNames, o) }

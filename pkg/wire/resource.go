@@ -74,6 +74,8 @@ type Resource struct {
 	Fence       *Fence  `tlv:"8"`
 	Device      *Device `tlv:"9"`
 	VF          *VF     `tlv:"10"`
+	// Cordoned says that Unavailable is by an operator's order.
+	Cordoned bool `tlv:"11"`
 }
 
 // A Fence quarantines a resource whose teardown failed, or whose hardware did.

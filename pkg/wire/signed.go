@@ -4,7 +4,7 @@ import "time"
 
 // Signed wraps a message so that it can be believed whoever carries it.
 type Signed struct {
-	// Body is the encoded Token, Revocation or Announcement.
+	// Body is the encoded Token, Revocation, Announcement or Solicitation.
 	Body []byte `tlv:"1"`
 	// Certificate is the signer's, in DER.
 	Certificate []byte `tlv:"2"`
@@ -43,4 +43,14 @@ type Announcement struct {
 	Pools     []Pool     `tlv:"4"`
 	// Zone is set by a provider that is no node of the cluster.
 	Zone string `tlv:"5"`
+	// In datagrams the resources and pools are spread over parts, from 0 to LastPart.
+	Part     uint16 `tlv:"6"`
+	LastPart uint16 `tlv:"7"`
+}
+
+// A Solicitation asks for one part of an announcement.
+type Solicitation struct {
+	Nonce    [16]byte  `tlv:"1"`
+	IssuedAt time.Time `tlv:"2"`
+	Part     uint16    `tlv:"3"`
 }

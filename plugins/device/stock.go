@@ -117,7 +117,7 @@ func unfitness(r wire.Resource) error {
 	switch {
 	case r.Fence != nil:
 		return fmt.Errorf("%s is fenced: %s", r.ID, r.Fence.Cause)
-	case r.Unavailable != "" && r.Leases == 0:
+	case r.Cordoned || r.Unavailable != "" && r.Leases == 0:
 		return fmt.Errorf("%s: %s", r.ID, r.Unavailable)
 	default:
 		return nil

@@ -11,6 +11,12 @@ snapshotterImage: registry.k8s.io/sig-storage/csi-snapshotter:v8.7.1
 logLevel: info
 podAnnotations: {}
 
+# What the agent serves. Without csi there are no sidecars, CSIDriver or StorageClass either.
+integrations:
+  csi: true
+  cni: true
+  device: true
+
 # Paths on the nodes. The default pool's volumes are under stateDir.
 stateDir: /var/lib/fabricbios
 kubeletDir: /var/lib/kubelet
@@ -25,12 +31,16 @@ tolerations:
 provider:
   # UDP, on the host network.
   port: 7411
+  # RollingUpdate or OnDelete. Empty is OnDelete if a class has RDMA regions, which die with the process.
+  updateStrategy: ""
   # exclusive, or fractional for several pods on one GPU. See docs/gpu.md.
   gpuShareMode: exclusive
   # The file of fabricbiosd. See docs/configuration.md.
   config: {}
 
 controller:
+  # Each needs a node of its own.
+  replicas: 2
   # UDP, on the host network.
   port: 7412
   # Added to its Service's spec, as for providers outside the cluster: {type: NodePort}.
@@ -46,6 +56,12 @@ metrics:
   enabled: false
   providerPort: 7413
   agentPort: 7414
+
+# For the kubelet's probes: TCP on each node's loopback.
+probes:
+  providerPort: 7415
+  agentPort: 7416
+  controllerPort: 7417
 
 # The extended resources. See docs/configuration.md.
 classes:

@@ -7,6 +7,7 @@ imagePullPolicy: Never
 metrics: {enabled: true}
 # The tests' pods run on n1 and lease from n2. They freeze and restart n1's daemons.
 controller:
+  replicas: 1
   nodeSelector: {kubernetes.io/hostname: n2}
   tolerations: [{operator: Exists}]
 classes:
@@ -18,6 +19,7 @@ classes:
   cxl: {leaseTTL: 60s, onLoss: keep}
   vf: {leaseTTL: 60s, onLoss: keep}
 provider:
+  updateStrategy: RollingUpdate
   gpuShareMode: fractional
   config:
     pools:

@@ -86,9 +86,43 @@ env:
 - {name: netns, hostPath: {path: /var/run/netns, type: DirectoryOrCreate}}
 {{- end }}
 
+{{/* The integrations that are on, with commas between. The values of an earlier release may lack the key. */}}
+{{- define "fabricbios.integrations" -}}
+{{- $on := list }}
+{{- range list "csi" "cni" "device" }}
+{{- if dig "integrations" . true $.Values.AsMap }}{{ $on = append $on . }}{{ end }}
+{{- end }}
+{{- join "," $on }}
+{{- end }}
+
+{{/* Empty unless the CSI driver is on. */}}
+{{- define "fabricbios.csi" -}}
+{{- if include "fabricbios.integrations" . | contains "csi" }}on{{ end }}
+{{- end }}
+
+{{- define "fabricbios.providerUpdate" -}}
+{{- $regions := false }}
+{{- range .Values.classes.rdma }}
+{{- if ne (.memory | default "" | trim | lower) "none" }}{{ $regions = true }}{{ end }}
+{{- end }}
+{{- .Values.provider.updateStrategy | default (and $regions (include "fabricbios.integrations" . | contains "device") | ternary "OnDelete" "RollingUpdate") }}
+{{- end }}
+
+{{/* Takes the port. A daemon that has been stuck for five minutes is restarted, within the default TTL. */}}
+{{- define "fabricbios.probes" -}}
+readinessProbe:
+  httpGet: {host: 127.0.0.1, port: {{ . }}, path: /readyz}
+  timeoutSeconds: 10
+livenessProbe:
+  httpGet: {host: 127.0.0.1, port: {{ . }}, path: /livez}
+  periodSeconds: 30
+  timeoutSeconds: 10
+  failureThreshold: 10
+{{- end }}
+
 {{/* Empty unless the snapshotter runs. */}}
 {{- define "fabricbios.snapshots" -}}
-{{- if .Capabilities.APIVersions.Has "snapshot.storage.k8s.io/v1" }}{{ .Values.snapshotterImage }}{{ end }}
+{{- if and (include "fabricbios.csi" .) (.Capabilities.APIVersions.Has "snapshot.storage.k8s.io/v1") }}{{ .Values.snapshotterImage }}{{ end }}
 {{- end }}
 
 {{/* What each CSI sidecar has. Takes the root, the name and the image. */}}

@@ -1,3 +1,4 @@
+{{- $probes := (.Values.probes).agentPort | default 7416 -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -50,12 +51,15 @@ spec:
             - --cni-bin-dir=/host/cni-bin
             - --host-root=/proc/1/root
             - --classes=/etc/fabricbios/config/classes.yaml
+            - --integrations={{ include "fabricbios.integrations" . }}
+            - --health-listen=127.0.0.1:{{ $probes }}
             {{- if (.Values.metrics).enabled }}
             - --metrics-listen=[$(NODE_IP)]:{{ .Values.metrics.agentPort | default 7414 }}
           ports:
             - {name: metrics, containerPort: {{ .Values.metrics.agentPort | default 7414 }}}
             {{- end }}
           {{- include "fabricbios.nodeContainer" . | nindent 10 }}
+          {{- include "fabricbios.probes" $probes | nindent 10 }}
           volumeMounts:
             {{- include "fabricbios.nodeMounts" . | nindent 12 }}
             # The kubelet is given paths under these two, so they are the same as on the host.

@@ -15,8 +15,10 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
   - {apiGroups: [fabricbios.io], resources: [fabricleases], verbs: [list, watch, create, update, delete]}
   - {apiGroups: [fabricbios.io], resources: [fabricnodes], verbs: [list, watch, create, update]}
-  # Of the rest, all but reading PersistentVolumes is for the CSI sidecars.
-  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch]}
+  {{- if include "fabricbios.csi" . }}
+  # For the CSI sidecars.
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [create, patch, delete]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, update]}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes], verbs: [get, list, watch]}
   {{- if .Values.resizerImage }}
@@ -27,6 +29,7 @@ rules:
   - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotclasses, volumesnapshotcontents], verbs: [get, list, watch]}
   {{- if include "fabricbios.snapshots" . }}
   - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents, volumesnapshotcontents/status], verbs: [update, patch]}
+  {{- end }}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -45,10 +48,13 @@ metadata:
 rules:
   # RBAC cannot limit create to a name.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
-  - {apiGroups: [""], resources: [secrets], resourceNames: [fabricbios-ca], verbs: [get]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [fabricbios-ca], verbs: [get, update]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [fabricbios-ca], verbs: [update]}
-  # A ConfigMap records each volume, snapshot, invitation and outside provider.
+  # A ConfigMap records each volume, snapshot, invitation, outside provider and denied node.
   - {apiGroups: [""], resources: [configmaps], verbs: [get, create, delete]}
+  # The replicas find one another, and they and their sidecars elect leaders.
+  - {apiGroups: [""], resources: [pods], verbs: [watch]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
   {{- if .Values.storageCapacity }}
   - {apiGroups: [storage.k8s.io], resources: [csistoragecapacities], verbs: [get, list, watch, create, update, patch, delete]}
   - {apiGroups: [apps], resources: [replicasets], verbs: [get]}

@@ -1,3 +1,5 @@
+{{- $probes := (.Values.probes).controllerPort | default 7417 }}
+{{- $replicas := dig "replicas" 2 .Values.controller | int -}}
 apiVersion: v1
 kind: Service
 metadata:
@@ -6,8 +8,8 @@ metadata:
 spec:
   selector:
     {{- include "fabricbios.labels" "controller" | nindent 4 }}
-  # Enrolment must not wait for csi-provisioner.
-  publishNotReadyAddresses: true
+  # A lone replica need not wait for its sidecars. Of several, one on a dead node must drop out.
+  publishNotReadyAddresses: {{ eq $replicas 1 }}
   ports:
     - {name: control, port: 7412, targetPort: control, protocol: UDP}
   {{- with .Values.controller.service }}
@@ -20,9 +22,13 @@ metadata:
   name: fabricbios-controller
   namespace: {{ .Release.Namespace }}
 spec:
-  # Each provider announces itself to one replica, so there is only one.
-  replicas: 1
+  replicas: {{ $replicas }}
+  # The host port keeps replicas on different nodes, and there may be none to spare.
+  {{- if gt $replicas 1 }}
+  strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
+  {{- else }}
   strategy: {type: Recreate}
+  {{- end }}
   selector:
     matchLabels:
       {{- include "fabricbios.labels" "controller" | nindent 6 }}
@@ -46,7 +52,12 @@ spec:
             - --namespace={{ .Release.Namespace }}
             - --classes=/etc/fabricbios/config/classes.yaml
             - {{ printf "--failover-delay=%v" (.Values.controller.failoverDelay | default "6s") | quote }}
+            - --replica=$(POD_NAME)
+            - --health-listen=127.0.0.1:{{ $probes }}
             - --log-level={{ .Values.logLevel }}
+          env:
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+          {{- include "fabricbios.probes" $probes | nindent 10 }}
           securityContext: &confined
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -60,9 +71,11 @@ spec:
             - {name: config, mountPath: /etc/fabricbios/config, readOnly: true}
             - {name: state, mountPath: /run/fabricbios-controller}
             - {name: csi, mountPath: /csi}
+        {{- if include "fabricbios.csi" . }}
         - {{ include "fabricbios.sidecar" (list . "csi-provisioner" .Values.provisionerImage) | indent 10 | trim }}
           args:
             - --csi-address=/csi/csi.sock
+            - --leader-election={{ gt $replicas 1 }}
             - --timeout=60s
             - --retry-interval-max=30s
             - --default-fstype=ext4
@@ -75,11 +88,12 @@ spec:
             {{- end }}
         {{- if .Values.resizerImage }}
         - {{ include "fabricbios.sidecar" (list . "csi-resizer" .Values.resizerImage) | indent 10 | trim }}
-          args: [--csi-address=/csi/csi.sock, --timeout=60s, --retry-interval-max=30s, --handle-volume-inuse-error=false]
+          args: [--csi-address=/csi/csi.sock, "--leader-election={{ gt $replicas 1 }}", --timeout=60s, --retry-interval-max=30s, --handle-volume-inuse-error=false]
         {{- end }}
         {{- if include "fabricbios.snapshots" . }}
         - {{ include "fabricbios.sidecar" (list . "csi-snapshotter" .Values.snapshotterImage) | indent 10 | trim }}
-          args: [--csi-address=/csi/csi.sock, --timeout=60s, --retry-interval-max=30s]
+          args: [--csi-address=/csi/csi.sock, "--leader-election={{ gt $replicas 1 }}", --timeout=60s, --retry-interval-max=30s]
+        {{- end }}
         {{- end }}
       volumes:
         - {name: config, configMap: {name: fabricbios-config}}

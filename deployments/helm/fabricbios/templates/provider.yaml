@@ -1,3 +1,4 @@
+{{- $probes := (.Values.probes).providerPort | default 7415 -}}
 # The provider calls no Kubernetes API. Its account exists only to enrol with.
 apiVersion: v1
 kind: ServiceAccount
@@ -12,6 +13,7 @@ metadata:
   name: fabricbios-provider
   namespace: {{ .Release.Namespace }}
 spec:
+  updateStrategy: {type: {{ include "fabricbios.providerUpdate" . }}}
   selector:
     matchLabels:
       {{- include "fabricbios.labels" "provider" | nindent 6 }}
@@ -31,6 +33,7 @@ spec:
             - --listen=:{{ .Values.provider.port }}
             - --state-dir={{ .Values.stateDir }}/provider
             - --config=/etc/fabricbios/config/provider.yaml
+            - --health-listen=127.0.0.1:{{ $probes }}
             - --host-root=/proc/1/root
             # The host's own LVM, with its configuration, its locks and its udev.
             - --lvm=nsenter --target=1 --mount --ipc -- lvm
@@ -39,6 +42,7 @@ spec:
             - --metrics-listen=[$(NODE_IP)]:{{ .Values.metrics.providerPort | default 7413 }}
             {{- end }}
           {{- include "fabricbios.nodeContainer" . | nindent 10 }}
+          {{- include "fabricbios.probes" $probes | nindent 10 }}
           ports:
             - {name: control, containerPort: {{ .Values.provider.port }}, protocol: UDP}
             {{- if (.Values.metrics).enabled }}

@@ -1,3 +1,4 @@
+{{- if include "fabricbios.csi" . -}}
 apiVersion: storage.k8s.io/v1
 kind: CSIDriver
 metadata:
@@ -32,6 +33,7 @@ metadata:
   name: {{ .name | quote }}
 driver: nvmeof.fabricbios.io
 deletionPolicy: {{ .reclaimPolicy }}
+{{- end }}
 {{- end }}
 {{- end }}
 {{- end }}

@@ -1,0 +1,38 @@
+package controller
+
+import (
+	"cmp"
+	"context"
+
+	"fabricbios.io/fabricbios/pkg/identity"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+// A node's name may be too long for a ConfigMap's, once it has a prefix.
+func denialName(node string) string { return digest(node)[:32] }
+
+// restrict denies a node its tokens, or allows them again.
+func (c *Controller) restrict(ctx context.Context, caller identity.Principal, r wire.RestrictRequest) (wire.Empty, error) {
+	node := identity.Principal{Role: identity.Agent, Name: r.Restriction.Holder}
+	if err := cmp.Or(r.Restriction.Validate(), node.Validate()); err != nil {
+		return wire.Empty{}, err
+	}
+	c.cfg.Log.Info("changing what a node may lease", "node", node.Name, "denied", !r.Lift, "by", caller)
+	if !r.Lift {
+		_, err := c.remember(ctx, denialRecord, denialName(node.Name), map[string]string{"node": node.Name, "note": r.Restriction.Note})
+		return wire.Empty{}, err
+	}
+	record, err := c.recall(ctx, denialRecord, denialName(node.Name))
+	if record != nil {
+		_, err = c.forget(ctx, record)
+	}
+	return wire.Empty{}, err
+}
+
+func (c *Controller) checkDenial(ctx context.Context, node string) error {
+	record, err := c.recall(ctx, denialRecord, denialName(node))
+	if record != nil {
+		return wire.Errorf(wire.Barred, "node %s is denied; see fabricctl node denied", node)
+	}
+	return err
+}

@@ -1,0 +1,77 @@
+package wire
+
+import (
+	"strings"
+	"time"
+)
+
+// A Restriction keeps new leases from being granted. Exactly one of Resource and Holder is set.
+type Restriction struct {
+	// Resource is cordoned, along with all below it.
+	Resource ResourceID `tlv:"1"`
+	// Holder is a node that is denied every resource.
+	Holder string `tlv:"2"`
+	Note   string `tlv:"3"`
+}
+
+const maxRestrictionText = 1024
+
+// Validate reports whether a provider can keep r.
+func (r Restriction) Validate() error {
+	switch {
+	case (r.Resource == "") == (r.Holder == ""):
+		return Errorf(Invalid, "a restriction names either a resource or a holder")
+	case max(len(r.Resource), len(r.Holder), len(r.Note)) > maxRestrictionText:
+		return Errorf(TooLarge, "the resource, the holder and the note may have %d bytes each", maxRestrictionText)
+	}
+	return nil
+}
+
+// Covers reports whether other is r, or is below it, as a GPU is below "gpu".
+func (r ResourceID) Covers(other ResourceID) bool {
+	return strings.HasPrefix(string(other)+"/", string(r)+"/")
+}
+
+// RestrictRequest imposes a restriction, or lifts it.
+type RestrictRequest struct {
+	Restriction Restriction `tlv:"1"`
+	Lift        bool        `tlv:"2"`
+}
+
+// Restrictions is one page of those that a provider keeps.
+type Restrictions struct {
+	Restrictions []Restriction `tlv:"1"`
+}
+
+// A Verdict says how much a Finding matters.
+type Verdict uint8
+
+// The verdicts. Limited means that some kinds of resource will not work.
+const (
+	Sound Verdict = iota
+	Limited
+	Broken
+)
+
+func (v Verdict) String() string {
+	return enumName([]string{Sound: "ok", Limited: "WARN", Broken: "FAIL"}, v)
+}
+
+// A Finding is the outcome of one check.
+type Finding struct {
+	Check   string  `tlv:"1"`
+	Verdict Verdict `tlv:"2"`
+	Detail  string  `tlv:"3"`
+	Fix     string  `tlv:"4"`
+}
+
+// A Checkup is what a provider finds when it examines itself.
+type Checkup struct {
+	Findings []Finding `tlv:"1"`
+	// Now is the provider's time when it answers.
+	Now time.Time `tlv:"2"`
+	// NotAfter and Issuer are those of its certificate, and Authorities the CAs that it trusts. A CA goes by its key's ID.
+	NotAfter    time.Time `tlv:"3"`
+	Issuer      string    `tlv:"4"`
+	Authorities []string  `tlv:"5"`
+}
