@@ -5,6 +5,7 @@ package e2e
 import (
 	"encoding/json"
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -108,7 +109,8 @@ func TestKeptPods(t *testing.T) {
 		pods[2].awaitEvent(t, "Failed", wire.Barred.Error())
 		restart(t, "n1", "kubelet")
 		pods[0].awaitEvent(t, "FailedMount", wire.Barred.Error())
-		check.Equal(t, resourcesOf(query[[]lease](t, "lease", "list")), []string{"nic/rxe0"})
+		// The NIC's lease was not revoked. It ends if the new kubelet rejects the pod, which has no container running.
+		check.Equal(t, resourcesOf(slices.DeleteFunc(query[[]lease](t, "lease", "list"), lease.onNIC)), nil)
 	})
 }
 
