@@ -6,18 +6,23 @@ import (
 	"errors"
 	"io"
 	"net"
+	"os"
 	"sync"
 	"time"
+
+	"golang.org/x/time/rate"
 
 	"fabricbios.io/fabricbios/pkg/wire"
 )
 
 const (
-	maxMessage     = 64 << 10
-	maxConnections = 64
-	readTimeout    = 5 * time.Second
-	serveTimeout   = time.Minute
+	maxMessage   = 64 << 10
+	readTimeout  = 5 * time.Second
+	serveTimeout = time.Minute
 )
+
+// Limits bound the requests on one socket.
+type Limits struct{ AtOnce, PerSecond int }
 
 // An envelope is the one line of JSON that answers a connection's one request.
 type envelope[Reply any] struct {
@@ -28,14 +33,13 @@ type envelope[Reply any] struct {
 
 // ServeJSON answers one JSON request on each connection until ctx ends, and then
 // closes the listener and waits for its handlers.
-func ServeJSON[Request, Reply any](ctx context.Context, listener net.Listener, handler func(context.Context, Request) (Reply, error)) error {
+func ServeJSON[Request, Reply any](ctx context.Context, listener net.Listener, limits Limits, handler func(context.Context, Request) (Reply, error)) error {
 	var handlers sync.WaitGroup
 	defer handlers.Wait()
 	defer listener.Close()
 	defer context.AfterFunc(ctx, func() { listener.Close() })()
-	slots := make(chan struct{}, maxConnections)
+	slots, allowance := make(chan struct{}, limits.AtOnce), rate.NewLimiter(rate.Limit(limits.PerSecond), limits.PerSecond)
 	for {
-		slots <- struct{}{}
 		conn, err := listener.Accept()
 		if err != nil {
 			if ctx.Err() != nil {
@@ -43,28 +47,41 @@ func ServeJSON[Request, Reply any](ctx context.Context, listener net.Listener, h
 			}
 			return err
 		}
+		if len(slots) == cap(slots) || !allowance.Allow() {
+			reply(conn, wire.Empty{}, wire.Errorf(wire.Unavailable, "this socket takes %d requests at once, and %d a second", limits.AtOnce, limits.PerSecond))
+			continue
+		}
+		slots <- struct{}{}
 		handlers.Go(func() {
-			defer func() { <-slots }()
-			defer conn.Close()
-			_ = json.NewEncoder(conn).Encode(answer(ctx, conn, handler)) // A caller that has left needs no reply.
+			result, err := answer(ctx, conn, handler)
+			<-slots
+			reply(conn, result, err)
 		})
 	}
 }
 
-func answer[Request, Reply any](ctx context.Context, conn net.Conn, handler func(context.Context, Request) (Reply, error)) envelope[Reply] {
-	ctx, cancel := context.WithTimeout(ctx, serveTimeout)
-	defer cancel()
+func answer[Request, Reply any](ctx context.Context, conn net.Conn, handler func(context.Context, Request) (Reply, error)) (none Reply, _ error) {
 	var request Request
 	err := errors.Join(conn.SetReadDeadline(time.Now().Add(readTimeout)), json.NewDecoder(io.LimitReader(conn, maxMessage)).Decode(&request))
-	if err != nil {
-		err = wire.Errorf(wire.Malformed, "want one JSON object of at most %d bytes: %w", maxMessage, err)
-		return envelope[Reply]{Status: wire.Malformed, Error: err.Error()}
+	switch {
+	case errors.Is(err, os.ErrDeadlineExceeded): // On an overloaded node, either side may not have run for that long.
+		return none, wire.Errorf(wire.Unavailable, "the request did not arrive within %v", readTimeout)
+	case err != nil:
+		return none, wire.Errorf(wire.Malformed, "want one JSON object of at most %d bytes: %w", maxMessage, err)
 	}
-	reply, err := handler(ctx, request)
+	ctx, cancel := context.WithTimeout(ctx, serveTimeout)
+	defer cancel()
+	return handler(ctx, request)
+}
+
+// reply does not block, since a message fits in the socket's buffer.
+func reply[Reply any](conn net.Conn, result Reply, err error) {
+	defer conn.Close()
+	e := envelope[Reply]{Result: result}
 	if err != nil {
-		return envelope[Reply]{Status: wire.StatusOf(err), Error: err.Error()}
+		e = envelope[Reply]{Status: wire.StatusOf(err), Error: err.Error()}
 	}
-	return envelope[Reply]{Result: reply}
+	_ = json.NewEncoder(conn).Encode(e) // A caller that has left needs no reply.
 }
 
 // CallJSON sends one request to a socket that ServeJSON serves.
@@ -74,10 +91,10 @@ func CallJSON[Reply any](ctx context.Context, path string, request any) (Reply, 
 	if err == nil {
 		defer conn.Close()
 		defer context.AfterFunc(ctx, func() { conn.Close() })()
-		err = json.NewEncoder(conn).Encode(request)
-	}
-	if err == nil {
-		err = json.NewDecoder(io.LimitReader(conn, maxMessage)).Decode(&reply)
+		unsent := json.NewEncoder(conn).Encode(request) // A server that refuses a request early does not read it.
+		if err = json.NewDecoder(io.LimitReader(conn, maxMessage)).Decode(&reply); err != nil {
+			err = errors.Join(unsent, err)
+		}
 	}
 	if err != nil {
 		return reply.Result, wire.Errorf(wire.Unavailable, "no answer from fabricbios-agent: %w", errors.Join(ctx.Err(), err))

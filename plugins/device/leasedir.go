@@ -103,7 +103,7 @@ func (d *leaseDirs) serve(ctx context.Context, dir string, keys []string) error 
 	ctx, stop := context.WithCancel(context.WithoutCancel(ctx))
 	d.served[dir] = servedDir{keys, stop}
 	d.servers.Go(func() {
-		err := unixsock.ServeJSON(ctx, listener, func(ctx context.Context, r agentapi.LeaseRequest) (wire.Empty, error) {
+		err := unixsock.ServeJSON(ctx, listener, unixsock.Limits{AtOnce: 64, PerSecond: 200}, func(ctx context.Context, r agentapi.LeaseRequest) (wire.Empty, error) {
 			return wire.Empty{}, d.answer(ctx, d.keysOf(dir), r)
 		})
 		if err != nil {
