@@ -74,7 +74,7 @@ func TestTheFiveInvariantsHoldWithEveryRelaxation(t *testing.T) {
 	n := newNode(t)
 	beacon := fmt.Sprintf("127.0.%d.1:7410", n.id)
 	n.reconfigure("{discovery: {listen: %s}, signed_announce_required: false, signed_solicit_required: false, tls_required: false}", beacon)
-	revoked, expired, dodger, near, far := n.newPod("revoked"), n.newPod("expired"), n.newPod("dodger"), n.newPod("near"), n.newPod("far")
+	revoked, expired := n.newPod("revoked"), n.newPod("expired")
 	check.OK(t, n.add(revoked, ""))
 	l := n.leases()[0]
 
@@ -99,10 +99,7 @@ func TestTheFiveInvariantsHoldWithEveryRelaxation(t *testing.T) {
 	check.OK(t, n.agent.Process.Signal(unix.SIGCONT))
 
 	// Fencing, which a stranger now sees.
-	check.OK(t, n.add(dodger, ""))
-	dodger.with(t, "net1", moveTo(near))
-	near.with(t, "net1", moveTo(far))
-	far.with(t, "net1", netlink.LinkSetUp)
+	n.addOutOfReach()
 	check.Says(t, n.revoke(n.leases()[0]), "FENCED")
 	check.Says(t, n.add(n.newPod("next"), ""), "fenced")
 	out, err := run(t, "fabricctl", "provider", "discover", "--solicit", beacon, "--trusted-fabric")

@@ -66,13 +66,19 @@ func TestRevocationFollowsAMovedLink(t *testing.T) {
 	check.Equal(t, []any{hideout.links(t), n.events()}, []any{[]string(nil), "bind revoke teardown"})
 }
 
+// addOutOfReach leases a link, and returns the pod that has it after two moves.
+func (n *node) addOutOfReach() pod {
+	p, near, far := n.newPod("dodger"), n.newPod("near"), n.newPod("far")
+	check.OK(n.t, n.add(p, ""))
+	p.with(n.t, "net1", moveTo(near))
+	near.with(n.t, "net1", moveTo(far))
+	far.with(n.t, "net1", netlink.LinkSetUp)
+	return far
+}
+
 func TestALinkOutOfReachFencesItsParent(t *testing.T) {
 	n := newNode(t)
-	p, near, far := n.newPod("pod"), n.newPod("near"), n.newPod("far")
-	check.OK(t, n.add(p, ""))
-	p.with(t, "net1", moveTo(near))
-	near.with(t, "net1", moveTo(far))
-	far.with(t, "net1", netlink.LinkSetUp)
+	far := n.addOutOfReach()
 
 	check.Says(t, n.revoke(n.leases()[0]), "out of reach")
 	check.Says(t, n.add(n.newPod("next"), ""), "fenced")

@@ -119,10 +119,10 @@ func (o *options) findProviders(ctx context.Context, f *fabric) (providers []wir
 }
 
 func (o *options) credentialsCommand() *cobra.Command {
-	return o.command("credentials", "Print an operator's key and certificates, for --credentials; they last 29 days or more", func(f *fabric, _ context.Context, _ []string) error {
+	return o.forwarded("credentials", "Print an operator's key and certificates, for --credentials; they last 29 days or more", func(cmd *cobra.Command, _ []string) error {
 		credentials, err := statedir.Dir(o.stateDir).Credentials()
 		if err == nil {
-			_, err = f.out.Write(credentials)
+			_, err = cmd.OutOrStdout().Write(credentials)
 		}
 		return err
 	})

@@ -72,6 +72,20 @@ func group(use, short string, commands ...*cobra.Command) *cobra.Command {
 
 // command returns a command that takes one argument for each capitalised word of use.
 func (o *options) command(use, short string, run func(*fabric, context.Context, []string) error) *cobra.Command {
+	return o.forwarded(use, short, func(cmd *cobra.Command, args []string) error {
+		ctx, cancel := context.WithTimeout(cmd.Context(), o.timeout)
+		defer cancel()
+		f, err := o.connect(ctx, cmd)
+		if err != nil {
+			return err
+		}
+		defer f.client.Close()
+		return run(f, ctx, args)
+	})
+}
+
+// forwarded returns a command that runs in the controller's pod if the way is through Kubernetes.
+func (o *options) forwarded(use, short string, run func(*cobra.Command, []string) error) *cobra.Command {
 	return &cobra.Command{
 		Use: use, Short: short,
 		Args: func(cmd *cobra.Command, args []string) error {
@@ -86,14 +100,7 @@ func (o *options) command(use, short string, run func(*fabric, context.Context, 
 			} else if remote {
 				return o.forward(nil, cmd, append([]string{"--"}, args...))
 			}
-			ctx, cancel := context.WithTimeout(cmd.Context(), o.timeout)
-			defer cancel()
-			f, err := o.connect(ctx, cmd)
-			if err != nil {
-				return err
-			}
-			defer f.client.Close()
-			return run(f, ctx, args)
+			return run(cmd, args)
 		},
 	}
 }
