@@ -15,7 +15,10 @@ const (
 	idleTimeout      = 10 * time.Second
 	keepAlive        = 3 * time.Second
 	handshakeTimeout = 5 * time.Second
-	maxStreams       = 256
+	// maxStreams is above a caller's quota, so that one request too many is refused rather than kept waiting.
+	maxStreams = 4096
+	// maxUnread is what a connection may buffer. It has room for a frame.
+	maxUnread = 2 << 20
 )
 
 // quicConfig leaves 0-RTT off, so no request can be replayed from a capture.
@@ -26,6 +29,8 @@ func quicConfig(incomingStreams int64) *quic.Config {
 		KeepAlivePeriod:       keepAlive,
 		MaxIncomingStreams:    incomingStreams,
 		MaxIncomingUniStreams: -1,
+
+		MaxConnectionReceiveWindow: maxUnread,
 	}
 }
 

@@ -50,7 +50,7 @@ func add[Request, Reply any](m *Mux, op wire.Operation[Request, Reply], roles []
 	}}
 }
 
-func (m *Mux) dispatch(ctx context.Context, caller identity.Principal, request wire.Frame, send func(any) error) (any, error) {
+func (m *Mux) dispatch(ctx context.Context, caller identity.Principal, account *account, request wire.Frame, send func(any) error) (any, error) {
 	r, ok := m.routes[request.Op]
 	if !ok {
 		return nil, wire.Errorf(wire.Unsupported, "operation %s is not served here", request.Op)
@@ -58,5 +58,9 @@ func (m *Mux) dispatch(ctx context.Context, caller identity.Principal, request w
 	if !slices.Contains(r.roles, caller.Role) {
 		return nil, wire.Errorf(wire.Forbidden, "%s may not ask for %s", caller, request.Op)
 	}
+	if err := account.enter(request.Op); err != nil {
+		return nil, err
+	}
+	defer account.leave(request.Op)
 	return r.serve(ctx, caller, request.Payload, send)
 }

@@ -8,10 +8,12 @@ import (
 	"log/slog"
 	"net"
 	"net/netip"
+	"os"
 	"sync"
 	"time"
 
 	"github.com/quic-go/quic-go"
+	"golang.org/x/time/rate"
 
 	"fabricbios.io/fabricbios/internal/pace"
 	"fabricbios.io/fabricbios/pkg/identity"
@@ -24,6 +26,10 @@ const (
 	maxConnectionAge = time.Hour
 	maxAnonymousAge  = time.Minute
 	requestTimeout   = 10 * time.Second
+	// Past this many handshakes a second, a client must first show that it has its address.
+	handshakeRate = 500
+	// overLimit is the code with which a connection is closed at once.
+	overLimit quic.ApplicationErrorCode = 1
 )
 
 // ServerConfig configures Listen.
@@ -41,6 +47,7 @@ type Server struct {
 	cfg       ServerConfig
 	transport *quic.Transport
 	listener  *quic.Listener
+	accounts  accounts
 }
 
 // Listen opens the socket. Requests wait until Serve is called.
@@ -49,7 +56,11 @@ func Listen(cfg ServerConfig) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Server{cfg: cfg, transport: &quic.Transport{Conn: socket, StatelessResetKey: (*quic.StatelessResetKey)(&cfg.ResetKey)}}
+	handshakes := rate.NewLimiter(handshakeRate, handshakeRate)
+	s := &Server{cfg: cfg, accounts: accounts{open: map[client]*account{}, totals: map[*quota]int{}}, transport: &quic.Transport{
+		Conn: socket, StatelessResetKey: (*quic.StatelessResetKey)(&cfg.ResetKey),
+		VerifySourceAddress: func(net.Addr) bool { return !handshakes.Allow() },
+	}}
 	config := tlsConfig()
 	config.ClientAuth = tls.RequestClientCert // Enrolment has none.
 	config.GetCertificate = func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return cfg.Self.TLSCertificate(), nil }
@@ -99,15 +110,22 @@ func (s *Server) caller(state tls.ConnectionState) (identity.Principal, error) {
 }
 
 func (s *Server) serveConn(ctx context.Context, conn *quic.Conn, mux *Mux) {
+	state := conn.ConnectionState().TLS
+	caller, err := s.caller(state)
+	if err != nil {
+		hangUp(conn)
+		return
+	}
+	account, disconnect, err := s.accounts.connect(caller, conn.RemoteAddr())
+	if err != nil {
+		_ = conn.CloseWithError(overLimit, err.Error()) // It always returns nil.
+		return
+	}
+	defer disconnect()
 	var streams sync.WaitGroup
 	defer streams.Wait()
 	defer hangUp(conn)
 
-	state := conn.ConnectionState().TLS
-	caller, err := s.caller(state)
-	if err != nil {
-		return
-	}
 	age := maxAnonymousAge
 	if caller.Role != identity.Anonymous {
 		age = min(pace.Jitter(maxConnectionAge), time.Until(state.PeerCertificates[0].NotAfter))
@@ -127,24 +145,22 @@ func (s *Server) serveConn(ctx context.Context, conn *quic.Conn, mux *Mux) {
 		if err != nil {
 			return
 		}
-		streams.Go(func() { s.serveStream(stream, caller, mux) })
+		streams.Go(func() { s.serveStream(stream, caller, account, mux) })
 	}
 }
 
 // serveStream runs a handler under the stream's context, which ends when the
 // client gives up or the connection closes.
-func (s *Server) serveStream(stream *quic.Stream, caller identity.Principal, mux *Mux) {
+func (s *Server) serveStream(stream *quic.Stream, caller identity.Principal, account *account, mux *Mux) {
 	defer stream.Close()
 	defer stream.CancelRead(0)
 
-	var request wire.Frame
+	in := &metered{Reader: stream, account: account}
+	defer in.release()
 	var last any
-	err := stream.SetReadDeadline(time.Now().Add(requestTimeout))
+	request, err := readRequest(stream, in)
 	if err == nil {
-		request, err = wire.ReadFrame(stream)
-	}
-	if err == nil {
-		last, err = mux.dispatch(stream.Context(), caller, request, func(reply any) error {
+		last, err = mux.dispatch(stream.Context(), caller, account, request, func(reply any) error {
 			return writeMessage(stream, wire.Frame{Op: request.Op, More: true}, reply)
 		})
 	}
@@ -158,10 +174,27 @@ func (s *Server) serveStream(stream *quic.Stream, caller identity.Principal, mux
 	if errors.Is(err, wire.NotFound) { // fabricctl looks for a lease by asking every provider.
 		level = slog.LevelDebug
 	}
-	s.cfg.Log.Log(stream.Context(), level, "request refused", "op", request.Op, "caller", caller, "err", err)
+	if account.complaints.Allow() {
+		s.cfg.Log.Log(stream.Context(), level, "request refused", "op", request.Op, "caller", caller, "err", err)
+	}
+	// A caller that does not read its refusals must not make them pile up.
+	_ = stream.SetWriteDeadline(time.Now().Add(requestTimeout)) // It always returns nil.
 	if err := wire.WriteFrame(stream, wire.Frame{Op: request.Op, Status: wire.StatusOf(err), Payload: []byte(err.Error())}); err != nil {
 		stream.CancelWrite(0)
 	}
+}
+
+func readRequest(stream *quic.Stream, in *metered) (wire.Frame, error) {
+	if err := in.account.enter(arriving); err != nil {
+		return wire.Frame{}, err
+	}
+	defer in.account.leave(arriving)
+	_ = stream.SetReadDeadline(time.Now().Add(requestTimeout)) // It always returns nil.
+	request, err := wire.ReadFrame(in)
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		err = wire.Errorf(wire.Unavailable, "the request did not arrive within %v", requestTimeout)
+	}
+	return request, err
 }
 
 func writeMessage(stream *quic.Stream, frame wire.Frame, message any) (err error) {

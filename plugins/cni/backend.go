@@ -66,7 +66,9 @@ func Run(ctx context.Context, cfg Config) error {
 		return errors.Join(err, listener.Close())
 	}
 	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return unixsock.ServeJSON(ctx, listener, unixsock.Limits{AtOnce: 1024, PerSecond: 5000}, b.handle) })
+	group.Go(func() error {
+		return unixsock.ServeJSON(ctx, listener, unixsock.Limits{AtOnce: 1024, PerSecond: 5000}, b.handle)
+	})
 	for said := ""; ctx.Err() == nil; pace.Sleep(ctx, reclaimInterval) {
 		err := b.reclaim(ctx)
 		if err != nil && err.Error() != said && ctx.Err() == nil {

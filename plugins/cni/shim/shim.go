@@ -8,6 +8,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"os"
 	"time"
@@ -27,13 +28,36 @@ const (
 	callTimeout = 75 * time.Second
 	// errNotAvailable is the code with which STATUS says that ADD would fail.
 	errNotAvailable = 50
+	maxInput        = 1 << 20
 )
 
 // Main runs the CNI command that the environment names, and exits.
 func Main(about string) {
+	limitInput()
 	skel.PluginMainFuncs(
 		skel.CNIFuncs{Add: command(locked(add)), Del: command(locked(del)), Check: command(verify), GC: command(gc), Status: command(status)},
 		version.PluginSupports("0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"), about)
+}
+
+// limitInput puts a pipe before skel, which would read all of any input.
+func limitInput() {
+	r, w, err := os.Pipe()
+	if err != nil {
+		fail(types.NewError(types.ErrIOFailure, err.Error(), ""))
+	}
+	input := os.Stdin
+	os.Stdin = r
+	go func() {
+		defer w.Close()
+		if _, err := io.CopyN(w, input, maxInput+1); err == nil {
+			fail(types.NewError(types.ErrInvalidNetworkConfig, fmt.Sprintf("the configuration has over %d bytes, which is the limit", maxInput), ""))
+		}
+	}()
+}
+
+func fail(err *types.Error) {
+	_ = err.Print() // The exit code says the rest.
+	os.Exit(1)
 }
 
 // A call is one run of the plugin. Only ADD looks at the rest of the configuration,
