@@ -422,6 +422,7 @@ spec:
             - --log-level=info
             - --listen=:7411
             - --state-dir=/var/lib/fabricbios/provider
+            - --run-dir=/run/fabricbios-provider
             - --config=/etc/fabricbios/config/provider.yaml
             - --health-listen=127.0.0.1:7415
             - --host-root=/proc/1/root
@@ -455,6 +456,7 @@ spec:
             - {name: sys, mountPath: /sys, mountPropagation: HostToContainer}
             - {name: netns, mountPath: /var/run/netns, mountPropagation: HostToContainer}
             - {name: state, mountPath: "/var/lib/fabricbios/provider"}
+            - {name: run, mountPath: /run/fabricbios-provider}
       volumes:
         - {name: config, configMap: {name: fabricbios-config}}
         # The controller makes this ConfigMap, and the pod waits for it.
@@ -468,6 +470,67 @@ spec:
         - {name: modules, hostPath: {path: /lib/modules}}
         - {name: netns, hostPath: {path: /var/run/netns, type: DirectoryOrCreate}}
         - {name: state, hostPath: {path: "/var/lib/fabricbios/provider", type: DirectoryOrCreate}}
+        - {name: run, hostPath: {path: /run/fabricbios-provider, type: DirectoryOrCreate}}
+
+---
+# Source: fabricbios/templates/reaper.yaml
+# It has a pod of its own, so that it runs while the provider's is gone or cannot start.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: fabricbios-reaper
+  namespace: fabricbios
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: fabricbios
+      app.kubernetes.io/component: reaper
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: fabricbios
+        app.kubernetes.io/component: reaper
+      annotations:
+        kubectl.kubernetes.io/default-container: reaper
+        checksum/config: fc349402da38fb9ba008987fc4d946a60b608441eb521f19445f860defe8c1ad
+    spec:
+      automountServiceAccountToken: false
+      hostNetwork: true
+      # A pod's network namespace may be known only through a process inside it.
+      hostPID: true
+      priorityClassName: system-node-critical
+      # The controller's address comes from its Service's variables.
+      enableServiceLinks: true
+      imagePullSecrets: []
+      nodeSelector: {"kubernetes.io/os":"linux"}
+      tolerations: [{"operator":"Exists"}]
+      containers:
+        - name: reaper
+          command: [fabricbios-reaper]
+          args:
+            - --state-dir=/state
+            - --run-dir=/run/fabricbios-provider
+            - --margin=15s
+            - "--watchdog="
+            - --log-level=info
+          image: "fabricbios:0.1.0"
+          imagePullPolicy: IfNotPresent
+          securityContext: {privileged: true}
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            requests: {cpu: 5m, memory: 16Mi}
+          volumeMounts:
+            - {name: state, mountPath: /state, readOnly: true}
+            - {name: run, mountPath: /run/fabricbios-provider}
+            - {name: dev, mountPath: /dev}
+            - {name: sys, mountPath: /sys, mountPropagation: HostToContainer}
+            - {name: netns, mountPath: /var/run/netns, mountPropagation: HostToContainer}
+      volumes:
+        - {name: state, hostPath: {path: "/var/lib/fabricbios/provider", type: DirectoryOrCreate}}
+        - {name: run, hostPath: {path: /run/fabricbios-provider, type: DirectoryOrCreate}}
+        - {name: dev, hostPath: {path: /dev}}
+        - {name: sys, hostPath: {path: /sys}}
+        - {name: netns, hostPath: {path: /var/run/netns, type: DirectoryOrCreate}}
 
 ---
 # Source: fabricbios/templates/controller.yaml

@@ -80,7 +80,11 @@ func (o *options) run(ctx context.Context, log *slog.Logger) error {
 		return err
 	}
 	cfg := keeper.Config{BootID: clock.Now().BootID, Log: log}
-	if cfg.Store, err = store.Open(filepath.Join(o.StateDir, "holdings.db")); err != nil {
+	database := filepath.Join(o.StateDir, "holdings.db")
+	if cfg.Store, err = store.Open(database); errors.Is(err, store.ErrDamaged) && store.SetAside(database, err, log) == nil {
+		cfg.Store, err = store.Open(database) // The providers expire what it had.
+	}
+	if err != nil {
 		return err
 	}
 	defer cfg.Store.Close()

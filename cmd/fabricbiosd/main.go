@@ -26,7 +26,7 @@ const helperCommand, selfTestCommand = "nvmet-helper", "gpu-self-test"
 
 type options struct {
 	cli.Member
-	listen, nodeIP, config, hostRoot, gpuShareMode, lvm string
+	listen, nodeIP, config, hostRoot, gpuShareMode, lvm, runDir string
 }
 
 // The main thread must stay in the host's network namespace, whichever others enter a pod's.
@@ -36,6 +36,7 @@ func main() {
 	var o options
 	root := cli.Daemon("fabricbiosd", "fabricbiosd leases this machine's volumes, memory, GPUs and network interfaces,\nand takes them back on release, expiry or revocation.", o.run)
 	o.AddFlags(root, "/var/lib/fabricbios/provider", "run without a cluster, with a CA of its own in --state-dir")
+	root.Flags().StringVar(&o.runDir, "run-dir", "", "`directory` for what fabricbios-reaper reads, best on a tmpfs (default: --state-dir)")
 	root.Flags().StringVar(&o.listen, "listen", "", "UDP `HOST:PORT` to serve on (default :7411, or 127.0.0.1:7411 with --dev)")
 	root.Flags().StringVar(&o.nodeIP, "node-ip", "", "`IP` address at which others reach this machine (default: that of --listen)")
 	root.Flags().StringVar(&o.config, "config", "", "YAML `file` of pools and limits")

@@ -58,7 +58,7 @@ func (o *options) providerConfig(file config.Provider, name string, ip netip.Add
 	}
 	clock, err := host.NewClock()
 	return provider.Config{
-		Name: name, StateDir: o.StateDir, Transports: transports, Volumes: storage, Zone: strings.TrimSpace(file.Zone), Clock: clock, Log: log,
+		Name: name, StateDir: o.StateDir, RunDir: o.runDir, Transports: transports, Volumes: storage, Zone: strings.TrimSpace(file.Zone), Clock: clock, Log: log,
 		Audit:   audit.Rotation{FileSize: int64(file.Audit.FileSize), Files: file.Audit.Files},
 		Examine: doctor.Machine{Root: "/", HostRoot: o.hostRoot}.Examine,
 	}, err

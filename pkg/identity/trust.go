@@ -26,6 +26,8 @@ type Trust struct{ roots *atomic.Pointer[roots] }
 type roots struct {
 	pool *x509.CertPool
 	ids  []string
+	// signers go with the roots that vouched for them.
+	signers signers
 }
 
 func newTrust(certificates []*x509.Certificate) Trust {
@@ -84,19 +86,27 @@ func (t Trust) Authorities() []string {
 
 // Verify returns the principal that a certificate proves now.
 func (t Trust) Verify(cert *x509.Certificate) (Principal, error) {
-	if t.roots == nil { // x509 would fall back on the system's roots.
-		return Principal{}, wire.Errorf(wire.Untrusted, "no CA is configured")
+	if t.roots == nil {
+		return Principal{}, errNoCA
 	}
-	_, err := cert.Verify(x509.VerifyOptions{Roots: t.roots.Load().pool, KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageAny}})
+	s, err := t.roots.Load().verify(cert)
+	return s.Principal, err
+}
+
+var errNoCA = wire.Errorf(wire.Untrusted, "no CA is configured")
+
+func (r *roots) verify(cert *x509.Certificate) (signer, error) {
+	chains, err := cert.Verify(x509.VerifyOptions{Roots: r.pool, KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageAny}})
 	if err != nil {
-		return Principal{}, wire.Errorf(wire.Untrusted, "%w", err)
+		return signer{}, wire.Errorf(wire.Untrusted, "%w", err)
 	}
-	if _, ok := cert.PublicKey.(ed25519.PublicKey); !ok || len(cert.URIs) != 1 || cert.URIs[0].Scheme != uriScheme {
-		return Principal{}, wire.Errorf(wire.Untrusted, "not an Ed25519 certificate with one %s:// name", uriScheme)
+	key, ok := cert.PublicKey.(ed25519.PublicKey)
+	if !ok || len(cert.URIs) != 1 || cert.URIs[0].Scheme != uriScheme {
+		return signer{}, wire.Errorf(wire.Untrusted, "not an Ed25519 certificate with one %s:// name", uriScheme)
 	}
 	p := Principal{Role: Role(cert.URIs[0].Host), Name: strings.TrimPrefix(cert.URIs[0].Path, "/")}
 	if err := p.Validate(); err != nil {
-		return Principal{}, wire.Errorf(wire.Untrusted, "%w", err)
+		return signer{}, wire.Errorf(wire.Untrusted, "%w", err)
 	}
-	return p, nil
+	return signer{p, key, chains[0]}, nil
 }

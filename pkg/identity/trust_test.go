@@ -41,3 +41,31 @@ func TestARunningDaemonMovesToANewCA(t *testing.T) {
 		check.OK(t, err)
 	})
 }
+
+func TestARememberedSignerEndsWithItsCertificateOrItsCA(t *testing.T) {
+	for name, pass := range map[string]func(*testing.T, identity.Trust){
+		"expiry": func(*testing.T, identity.Trust) { time.Sleep(31 * 24 * time.Hour) },
+		"a new CA": func(t *testing.T, trust identity.Trust) {
+			path := filepath.Join(t.TempDir(), "ca.crt")
+			check.OK(t, os.WriteFile(path, newCA(t).TrustPEM(), 0o600))
+			go trust.Follow(t.Context(), path, check.Log(t))
+			time.Sleep(time.Minute)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				ca := newCA(t)
+				trust := ca.Trust()
+				self, err := identity.Enrol(t.Context(), "", trust, ca.Enroller(agent))
+				check.OK(t, err)
+				signed, err := self.Sign("test", wire.Empty{})
+				check.OK(t, err)
+				_, err = trust.Open("test", signed, new(wire.Empty))
+				check.OK(t, err)
+				pass(t, trust)
+				_, err = trust.Open("test", signed, new(wire.Empty))
+				check.Is(t, err, wire.Untrusted)
+			})
+		})
+	}
+}

@@ -43,7 +43,7 @@ func (t *Table) admit(token wire.Token, params wire.Params) (*entry, error) {
 		}
 		return t.findHeld(token.Holder, token.ID)
 	}
-	if err := cmp.Or(t.checkHolder(token.Holder), t.checkBar(token.Pod, token.Resource), resolveErr); err != nil {
+	if err := cmp.Or(t.checkHolder(token.Holder), t.checkBar(token.Pod, token.Resource), t.checkShare(token.Holder), resolveErr); err != nil {
 		return nil, err
 	}
 	resource, err := t.pick(token, candidates)
@@ -74,12 +74,15 @@ func (t *Table) enter(token wire.Token, resource wire.Resource, state wire.State
 	e := newEntry(record{
 		Lease: wire.Lease{
 			ID: token.ID, Type: resource.Type, Resource: resource.ID, Holder: token.Holder,
-			Pods: []wire.Pod{token.Pod}, Terms: token.Terms, State: state, GrantedAt: now.Wall,
+			Terms: token.Terms, State: state, GrantedAt: now.Wall,
 		},
 		Asked: token.Resource, TokenExpiry: token.NotAfter,
 	})
+	if token.Pod.UID != "" { // A probe has none.
+		e.Lease.Pods = []wire.Pod{token.Pod}
+	}
 	e.setDeadline(now.Add(token.Terms.TTL))
-	t.entries[token.ID] = e
+	t.add(e)
 	return e
 }
 
@@ -112,9 +115,10 @@ func (t *Table) prepare(e *entry, transport Transport, params wire.Params) error
 func (t *Table) bind(e *entry, transport Transport, params wire.Params) error {
 	binding, err := call(t, e, func(ctx context.Context, l Lease) (wire.Binding, error) {
 		// A teardown that had its turn already must not be followed by a bind.
-		if !t.inState(e, wire.StateBinding) {
+		if !t.beginBind(e) {
 			return wire.Binding{}, e.errEnded()
 		}
+		defer t.endBind(e)
 		return transport.Bind(ctx, l, params)
 	})
 	if err != nil {
@@ -134,7 +138,25 @@ func (t *Table) bind(e *entry, transport Transport, params wire.Params) error {
 	return t.cfg.Audit.Write(bound)
 }
 
-// whileBinding applies a change and syncs it, unless the lease has begun to end.
+func (t *Table) beginBind(e *entry) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	e.binding = e.Lease.State == wire.StateBinding
+	return e.binding
+}
+
+// endBind isolates again a lease whose Bind was stuck until after its fence, and may have given access since.
+func (t *Table) endBind(e *entry) {
+	t.mu.Lock()
+	fenced := e.Lease.Fence != nil
+	e.binding = false
+	t.mu.Unlock()
+	if fenced && t.ctx.Err() == nil {
+		t.isolate(e)
+	}
+}
+
+// whileBinding applies a change, syncs it and tells the reaper, unless the lease has begun to end.
 func (t *Table) whileBinding(e *entry, change func()) error {
 	t.mu.Lock()
 	if e.Lease.State != wire.StateBinding {
@@ -142,9 +164,7 @@ func (t *Table) whileBinding(e *entry, change func()) error {
 		return e.errEnded()
 	}
 	change()
-	wait := t.save(e.record)
-	t.mu.Unlock()
-	return wait()
+	return t.saveAndPublish(e)
 }
 
 func (t *Table) inState(e *entry, state wire.State) bool {

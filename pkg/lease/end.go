@@ -35,13 +35,32 @@ func (t *Table) Spend(ctx context.Context, token wire.Token) error {
 		t.mu.Unlock()
 		return t.Free(ctx, token.Holder, token.ID, false)
 	}
+	if err := t.checkRecords(token.Holder); err != nil {
+		t.mu.Unlock()
+		return err
+	}
 	e := t.enter(token, wire.Resource{ID: token.Resource}, wire.StateEnded)
 	e.Lease.Reason, e.Lease.EndedAt = wire.ReasonFailed, e.Lease.GrantedAt
-	close(e.settled)
-	t.scheduleForgetting(e)
+	t.spawn(func() {
+		if t.insist(e, func() error { return t.saveSpent(e) }) {
+			close(e.settled)
+		}
+	})
+	t.mu.Unlock()
+	return t.await(ctx, e.settled)
+}
+
+func (t *Table) saveSpent(e *entry) error {
+	t.mu.Lock()
 	wait := t.save(e.record)
 	t.mu.Unlock()
-	return wait()
+	if err := wait(); err != nil {
+		return err
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.scheduleForgetting(e)
+	return nil
 }
 
 // Revoke ends a lease and bars its pods from the resource, even if the lease had

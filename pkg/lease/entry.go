@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"fabricbios.io/fabricbios/internal/ledger"
 	"fabricbios.io/fabricbios/pkg/audit"
 	"fabricbios.io/fabricbios/pkg/store"
 	"fabricbios.io/fabricbios/pkg/wire"
@@ -14,20 +15,9 @@ const (
 	barBucket   = "bars"
 )
 
-// A record is the stored form of a lease. Its slices and pointers are replaced,
-// never written through, so a copy is safe to read without the lock.
-type record struct {
-	Lease wire.Lease `tlv:"1"`
-	// Asked is the token's resource, which may be a set that Lease.Resource was picked from.
-	Asked       wire.ResourceID `tlv:"2"`
-	TokenExpiry time.Time       `tlv:"3"`
-	// Deadline is as of the last sync. Renewals since then are in the deadline file.
-	Deadline store.Instant `tlv:"4"`
-	// Prepared says that Bind may have been called.
-	Prepared bool         `tlv:"5"`
-	Intent   []byte       `tlv:"6"`
-	Binding  wire.Binding `tlv:"7"`
-}
+// A record's slices and pointers are replaced, never written through, so a copy is
+// safe to read without the lock.
+type record = ledger.Record
 
 type entry struct {
 	record
@@ -36,6 +26,10 @@ type entry struct {
 	bound   chan struct{} // closed when the grant has succeeded or failed
 	bindErr error
 	settled chan struct{} // closed when ENDED or the fence is on disk
+
+	// These are the calls that have not returned, even if they were abandoned.
+	binding bool
+	fencing int
 
 	due      time.Duration // boot time of the next timer
 	position int           // in Table.timers, or -1
@@ -66,10 +60,10 @@ type bar struct {
 }
 
 // bars covers the set that was asked for too, or a pod would just be given its next member.
-func (r *record) bars() []bar {
+func (e *entry) bars() []bar {
 	var bars []bar
-	for _, pod := range r.Lease.Pods {
-		bars = append(bars, bar{pod.UID, r.Lease.Resource}, bar{pod.UID, r.Asked})
+	for _, pod := range e.Lease.Pods {
+		bars = append(bars, bar{pod.UID, e.Lease.Resource}, bar{pod.UID, e.Asked})
 	}
 	return slices.Compact(bars)
 }
@@ -132,11 +126,15 @@ func (t *Table) findHeld(holder string, id wire.LeaseID) (*entry, error) {
 
 // findActive returns a lease that its holder may use now. The caller holds mu.
 func (t *Table) findActive(holder string, id wire.LeaseID) (*entry, error) {
+	return t.findActiveAt(holder, id, t.cfg.Clock.Now())
+}
+
+func (t *Table) findActiveAt(holder string, id wire.LeaseID, now store.Instant) (*entry, error) {
 	e, err := t.findHeld(holder, id)
 	if err != nil {
 		return nil, err
 	}
-	t.expireIfDue(e)
+	t.expireIfDue(e, now)
 	switch {
 	case e.Lease.State == wire.StateBinding:
 		return nil, wire.Errorf(wire.Unavailable, "lease %s is still binding", id)

@@ -6,67 +6,11 @@ import (
 	"slices"
 
 	"fabricbios.io/fabricbios/pkg/audit"
-	"fabricbios.io/fabricbios/pkg/store"
 	"fabricbios.io/fabricbios/pkg/wire"
 )
 
 // maxPods bounds the pods that share one lease, so that its record fits in a TLV.
 const maxPods = 64
-
-// Renew moves the deadline of each of a holder's leases to one TTL from now.
-func (t *Table) Renew(holder string, ids []wire.LeaseID) []wire.Renewal {
-	results := make([]wire.Renewal, len(ids))
-	renewed := audit.Record{Time: t.cfg.Clock.Now().Wall, Event: audit.Renew, Holder: holder}
-	for i, id := range ids {
-		if results[i] = t.renew(holder, id); results[i].Status == wire.OK {
-			renewed.Leases = append(renewed.Leases, id)
-		}
-	}
-	if len(renewed.Leases) > 0 {
-		t.log(renewed)
-	}
-	return results
-}
-
-func (t *Table) renew(holder string, id wire.LeaseID) wire.Renewal {
-	var deadline store.Instant
-	result := t.ifActive(holder, id, func(e *entry) {
-		deadline = t.cfg.Clock.Now().Add(e.Lease.Terms.TTL)
-		e.setDeadline(deadline)
-		t.schedule(e, e.cutOffAt())
-	})
-	if result.Status != wire.OK {
-		return result
-	}
-	if err := t.cfg.Deadlines.Set(id, deadline); err != nil {
-		t.cfg.Log.Error("cannot record a renewal", "lease", id, "err", err)
-		return wire.Renewal{Status: wire.Unavailable}
-	}
-	// The lease may have begun to end during the write, and then must not be reported renewed.
-	if result = t.ifActive(holder, id, func(*entry) {}); result.Status != wire.OK {
-		t.clearDeadline(id)
-	}
-	return result
-}
-
-func (t *Table) ifActive(holder string, id wire.LeaseID, fn func(*entry)) wire.Renewal {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	e, err := t.findActive(holder, id)
-	result := wire.Renewal{Status: wire.StatusOf(err)}
-	if err == nil {
-		fn(e)
-	} else if result.Status == wire.LeaseEnded {
-		result.Reason = t.entries[id].Lease.Reason
-	}
-	return result
-}
-
-func (t *Table) clearDeadline(id wire.LeaseID) {
-	if err := t.cfg.Deadlines.Clear(id); err != nil {
-		t.cfg.Log.Warn("cannot clear the deadline of an ended lease", "lease", id, "err", err)
-	}
-}
 
 // Active returns a lease if the holder may use it now.
 func (t *Table) Active(holder string, id wire.LeaseID) (wire.Lease, error) {

@@ -7,48 +7,19 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"fabricbios.io/fabricbios/pkg/store"
 	"fabricbios.io/fabricbios/pkg/wire"
 )
 
-// load reads the store. It runs before anything else can reach the table.
-func (t *Table) load() error {
-	renewed := t.cfg.Deadlines.All()
-	err := t.cfg.Store.Each(leaseBucket, func(value []byte) error {
-		var r record
-		if err := wire.Unmarshal(value, &r); err != nil {
-			return err
-		}
-		e := newEntry(r)
-		close(e.bound)
-		// A slot of another boot than the record's predates the last recovery.
-		if d, ok := renewed[r.Lease.ID]; ok && d.BootID == r.Deadline.BootID && d.Sub(r.Deadline) > 0 {
-			e.setDeadline(d)
-		}
-		t.entries[r.Lease.ID] = e
-		return nil
-	})
-	if err != nil {
-		return err
-	}
-	for id := range renewed {
-		if e, ok := t.entries[id]; !ok || e.Lease.State == wire.StateEnded {
-			t.clearDeadline(id)
-		}
-	}
-	return t.cfg.Store.Each(barBucket, func(value []byte) error {
-		var b bar
-		err := wire.Unmarshal(value, &b)
-		t.enforce(b)
-		return err
-	})
-}
-
 // recover resumes each stored lease where it stopped.
 func (t *Table) recover() error {
-	active := map[wire.Kind][]*entry{}
+	active, reaped := map[wire.Kind][]*entry{}, map[wire.LeaseID]bool{}
+	for _, id := range t.claims() {
+		reaped[id] = true
+	}
 	t.mu.Lock()
 	for _, e := range t.entries {
-		if t.resume(e); e.Lease.State == wire.StateActive {
+		if t.resume(e, reaped[e.Lease.ID]); e.Lease.State == wire.StateActive {
 			kind := e.Lease.Resource.Kind()
 			active[kind] = append(active[kind], e)
 			if transport, ok := t.cfg.Transports[kind].(Rememberer); ok {
@@ -66,7 +37,7 @@ func (t *Table) recover() error {
 }
 
 // resume does all that needs no word from the kernel. The caller holds mu.
-func (t *Table) resume(e *entry) {
+func (t *Table) resume(e *entry, reaped bool) {
 	if e.Lease.State == wire.StateEnded {
 		close(e.settled)
 		t.scheduleForgetting(e)
@@ -86,8 +57,10 @@ func (t *Table) resume(e *entry) {
 		t.end(e, wire.ReasonBindingLost, "", err.Error())
 	case transport.NodeLocal() && e.Deadline.BootID != t.cfg.Clock.Now().BootID:
 		t.end(e, wire.ReasonReboot, "", "the machine rebooted")
+	case reaped:
+		t.end(e, wire.ReasonExpired, "", "")
 	default:
-		t.expireIfDue(e)
+		t.expireIfDue(e, t.cfg.Clock.Now())
 	}
 }
 
@@ -117,8 +90,7 @@ func (t *Table) recoverBindings(transport Transport, entries []*entry) error {
 			continue
 		}
 		if leases[i].EarlierBoot {
-			// The cap keeps a wall clock that was set back from adding more than a renewal would.
-			e.setDeadline(now.Add(min(e.Deadline.Sub(now), e.Lease.Terms.TTL)))
+			e.setDeadline(e.carriedOver(now))
 			waits = append(waits, t.save(e.record))
 		}
 		t.schedule(e, e.cutOffAt())
@@ -130,4 +102,10 @@ func (t *Table) recoverBindings(transport Transport, entries []*entry) error {
 		}
 	}
 	return nil
+}
+
+// carriedOver returns a deadline of an earlier boot on the clock of this one. The cap
+// keeps a wall clock that was set back from adding more than a renewal would.
+func (e *entry) carriedOver(now store.Instant) store.Instant {
+	return now.Add(min(e.Deadline.Sub(now), e.Lease.Terms.TTL))
 }

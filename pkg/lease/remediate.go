@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"fabricbios.io/fabricbios/pkg/audit"
 	"fabricbios.io/fabricbios/pkg/wire"
@@ -64,6 +65,7 @@ func (t *Table) behindFence(resource wire.ResourceID, asFault bool) (behind []*e
 			behind = append(behind, e)
 		}
 	}
+	slices.SortFunc(behind, func(a, b *entry) int { return a.Lease.GrantedAt.Compare(b.Lease.GrantedAt) })
 	wait := func() error { return nil }
 	if asFault && t.faults[resource] == nil {
 		wait = t.setFault(wire.Fence{Resource: resource, Cause: fence.Cause, Since: fence.Since})
@@ -78,12 +80,24 @@ func (t *Table) tearDownAgain(e *entry) error {
 		return err
 	}
 	_, err := call(t, e, func(ctx context.Context, l Lease) (struct{}, error) {
-		// After a rival remediation, the resource may have a new holder.
-		if !t.inState(e, wire.StateEnding) {
+		t.mu.Lock()
+		ended, fencing := e.Lease.State == wire.StateEnded, e.fencing > 0
+		t.mu.Unlock()
+		if ended { // After a rival remediation, the resource may have a new holder.
 			return struct{}{}, nil
+		}
+		if fencing { // It would take the resource from its next holder.
+			return struct{}{}, errors.New("the call that fences it is still stuck in the kernel")
 		}
 		transport, err := t.transport(l.Resource)
 		if err == nil {
+			err = transport.Teardown(ctx, l)
+		}
+		reaped := false
+		if err == nil {
+			reaped, err = t.withdraw(e)
+		}
+		if reaped {
 			err = transport.Teardown(ctx, l)
 		}
 		if err == nil {

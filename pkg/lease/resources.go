@@ -19,9 +19,11 @@ type usage struct {
 func (t *Table) occupy(e *entry) {
 	u := t.usage[e.Lease.Resource]
 	t.usage[e.Lease.Resource] = usage{u.leases + 1, u.size + e.Lease.Terms.Size, e}
+	t.count(e, share{live: 1})
 }
 
 func (t *Table) vacate(e *entry) {
+	t.count(e, share{live: -1})
 	if u := t.usage[e.Lease.Resource]; u.leases > 1 {
 		t.usage[e.Lease.Resource] = usage{u.leases - 1, u.size - e.Lease.Terms.Size, u.latest}
 	} else {

@@ -29,6 +29,8 @@ type Config struct {
 	Log        *slog.Logger
 	// StepTimeout bounds each transport call. The default is 30 s.
 	StepTimeout time.Duration
+	// Ledger may be nil, and then no reaper can help.
+	Ledger Ledger
 }
 
 // Store is the synced state. See store.DB.
@@ -77,6 +79,7 @@ type Table struct {
 	mu       sync.Mutex
 	entries  map[wire.LeaseID]*entry
 	usage    map[wire.ResourceID]usage
+	shares   map[string]share // by holder
 	locked   map[wire.ResourceID]bool
 	fenced   map[*entry]bool
 	faults   map[wire.ResourceID]*wire.Fence
@@ -98,6 +101,7 @@ func Open(cfg Config) (*Table, error) {
 		wake:      pace.NewWakeup(),
 		entries:   map[wire.LeaseID]*entry{},
 		usage:     map[wire.ResourceID]usage{},
+		shares:    map[string]share{},
 		locked:    map[wire.ResourceID]bool{},
 		fenced:    map[*entry]bool{},
 		faults:    map[wire.ResourceID]*wire.Fence{},
@@ -110,7 +114,10 @@ func Open(cfg Config) (*Table, error) {
 	for kind := range cfg.Transports {
 		t.teardowns[kind] = make(chan struct{}, teardownsAtOnce)
 	}
-	if err := errors.Join(t.load(), t.loadFaults(), t.loadRestrictions()); err != nil {
+	if err := errors.Join(t.loadBars(), t.loadFaults(), t.loadRestrictions()); err != nil {
+		return nil, err
+	}
+	if err := t.load(); err != nil {
 		return nil, err
 	}
 	t.ctx, t.cancel = context.WithCancel(context.Background())
@@ -126,6 +133,9 @@ func Open(cfg Config) (*Table, error) {
 	if err := t.recover(); err != nil {
 		t.Close()
 		return nil, err
+	}
+	if cfg.Ledger != nil {
+		t.work.Go(t.followReaper)
 	}
 	return t, nil
 }

@@ -22,12 +22,18 @@ func (t *Table) finish(e *entry, logStart func()) {
 	started.Go(logStart)
 	defer started.Wait()
 
-	err := t.teardown(e)
+	err, reaped := t.teardown(e), false
+	if err == nil && t.insist(e, func() (err error) { reaped, err = t.withdraw(e); return err }) && reaped {
+		err = t.teardown(e) // The reaper may have been at work after the first.
+	}
 	if t.ctx.Err() != nil {
 		return // The next Open resumes from the store.
 	}
 	outcome, commit := audit.Teardown, t.markEnded
 	var detail string
+	if reaped {
+		detail = "the reaper had cut it off"
+	}
 	if err != nil {
 		outcome, commit, detail = audit.Fence, t.saveFence, t.fence(e, err)
 	}
@@ -35,15 +41,23 @@ func (t *Table) finish(e *entry, logStart func()) {
 	done := t.event(outcome, e, "", detail)
 	t.mu.Unlock()
 
-	for err := commit(e); err != nil; err = commit(e) {
-		t.cfg.Log.Error("cannot store the end of a lease; its resource stays held", "lease", e.Lease.ID, "err", err)
-		if !pace.Sleep(t.ctx, storeRetry) {
-			return
-		}
+	if !t.insist(e, func() error { return commit(e) }) {
+		return
 	}
 	started.Wait()
 	t.log(done)
 	close(e.settled)
+}
+
+// insist repeats a write that a lease's end needs, and reports false if the table closes first.
+func (t *Table) insist(e *entry, write func() error) bool {
+	for err := write(); err != nil; err = write() {
+		t.cfg.Log.Error("cannot store the end of a lease; its resource stays held", "lease", e.Lease.ID, "err", err)
+		if !pace.Sleep(t.ctx, storeRetry) {
+			return false
+		}
+	}
+	return true
 }
 
 func (t *Table) teardown(e *entry) error {
@@ -104,8 +118,18 @@ func (t *Table) fence(e *entry, cause error) string {
 	return "cut-off NOT confirmed; " + fence.Cause
 }
 
+// isolate confirms no cut-off beside a Bind that is stuck, which may yet give access.
 func (t *Table) isolate(e *entry) (cutOff bool) {
+	t.mu.Lock()
+	binding := e.binding
+	e.fencing++
+	t.mu.Unlock()
 	isolation, err := within(t.ctx, t.cfg.StepTimeout, func(ctx context.Context) (Isolation, error) {
+		defer func() {
+			t.mu.Lock()
+			defer t.mu.Unlock()
+			e.fencing--
+		}()
 		transport, err := t.transport(e.Lease.Resource)
 		if err != nil {
 			return Isolation{}, err
@@ -118,7 +142,7 @@ func (t *Table) isolate(e *entry) (cutOff bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	fence := *e.Lease.Fence
-	if fence.CutOff = isolation.CutOff; isolation.WholeKind {
+	if fence.CutOff = isolation.CutOff && !binding; isolation.WholeKind {
 		fence.Resource = e.Lease.Resource.Kind().Resource()
 	}
 	e.Lease.Fence = &fence
@@ -127,8 +151,7 @@ func (t *Table) isolate(e *entry) (cutOff bool) {
 }
 
 func (t *Table) saveFence(e *entry) error {
+	<-e.bound
 	t.mu.Lock()
-	wait := t.save(e.record)
-	t.mu.Unlock()
-	return wait()
+	return t.saveAndPublish(e)
 }

@@ -16,6 +16,8 @@ const (
 	lossRetention = 24 * time.Hour
 	// replayMargin keeps a spent token on record across a small step back of the wall clock.
 	replayMargin = time.Minute
+	// minRetention outlasts a token on the boot-time clock, in case the wall clock is ahead for a while.
+	minRetention = 5*time.Minute + replayMargin
 )
 
 func (t *Table) runTimers() {
@@ -43,21 +45,23 @@ func (t *Table) fireNext() (sleep time.Duration) {
 	switch {
 	case e.due > now.SinceBoot:
 		return min(e.due-now.SinceBoot, longestSleep)
+	case e.Lease.State == wire.StateActive && e.cutOffAt().Sub(now) > 0: // It was renewed.
+		t.schedule(e, e.cutOffAt())
 	case e.Lease.State == wire.StateActive:
 		t.end(e, wire.ReasonExpired, "", "")
 	case now.Wall.Before(e.keepUntil()): // The wall clock stepped back.
 		t.scheduleForgetting(e)
 	default:
 		t.unschedule(e)
-		delete(t.entries, e.Lease.ID)
+		t.forget(e)
 		t.cfg.Store.Submit(store.Change{Bucket: leaseBucket, Key: e.Lease.ID[:]})
 	}
 	return 0
 }
 
 // expireIfDue makes expiry exact even when the timer is late. The caller holds mu.
-func (t *Table) expireIfDue(e *entry) {
-	if e.Lease.State == wire.StateActive && e.cutOffAt().Sub(t.cfg.Clock.Now()) <= 0 {
+func (t *Table) expireIfDue(e *entry, now store.Instant) {
+	if e.Lease.State == wire.StateActive && e.cutOffAt().Sub(now) <= 0 {
 		t.end(e, wire.ReasonExpired, "", "")
 	}
 }
@@ -73,7 +77,7 @@ func (e *entry) keepUntil() time.Time {
 
 func (t *Table) scheduleForgetting(e *entry) {
 	now := t.cfg.Clock.Now()
-	t.schedule(e, now.Add(e.keepUntil().Sub(now.Wall)))
+	t.schedule(e, now.Add(max(e.keepUntil().Sub(now.Wall), minRetention)))
 }
 
 func (t *Table) schedule(e *entry, at store.Instant) {
@@ -94,7 +98,7 @@ func (t *Table) unschedule(e *entry) {
 	}
 }
 
-// timers is a heap of the ACTIVE leases, by cut-off, and the ENDED ones, by when they may go.
+// timers is a heap of the ACTIVE leases, by a cut-off that they once had, and the ENDED ones, by when they may go.
 type timers []*entry
 
 func (h *timers) Len() int           { return len(*h) }

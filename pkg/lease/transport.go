@@ -60,6 +60,13 @@ type Rememberer interface {
 	Remember(Lease)
 }
 
+// A Lister is a Transport that can find its bindings in the kernel, and that would not
+// otherwise notice one on a resource that it is asked to bind.
+type Lister interface {
+	// Bindings returns enough of each lease for Teardown.
+	Bindings(context.Context) ([]Lease, error)
+}
+
 // A Lease is what a Transport is told about one.
 type Lease struct {
 	ID       wire.LeaseID

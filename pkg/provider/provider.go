@@ -3,6 +3,7 @@
 package provider
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -17,6 +18,7 @@ import (
 	"time"
 
 	"fabricbios.io/fabricbios/internal/atomicfile"
+	"fabricbios.io/fabricbios/internal/ledger"
 	"fabricbios.io/fabricbios/pkg/audit"
 	"fabricbios.io/fabricbios/pkg/lease"
 	"fabricbios.io/fabricbios/pkg/store"
@@ -41,6 +43,8 @@ type Config struct {
 	Audit audit.Rotation
 	// Examine, if set, checks the machine for fabricctl doctor.
 	Examine func() []wire.Finding
+	// RunDir is shared with the reaper, and need not outlast a reboot. The default is StateDir.
+	RunDir string
 }
 
 // Volumes is the storage behind the volume transport.
@@ -72,7 +76,22 @@ type Provider struct {
 
 // Open recovers the leases in the state directory and starts to expire them. That
 // needs no identity, so leases end on time even while enrolment is failing.
-func Open(cfg Config) (_ *Provider, err error) {
+//
+// A damaged database is set aside, and what it had granted is torn down.
+func Open(cfg Config) (*Provider, error) {
+	p, err := open(cfg)
+	if !errors.Is(err, store.ErrDamaged) {
+		return p, err
+	}
+	if failed := store.SetAside(filepath.Join(cfg.StateDir, database), err, cfg.Log); failed != nil {
+		return nil, failed
+	}
+	return open(cfg)
+}
+
+const database = "leases.db"
+
+func open(cfg Config) (_ *Provider, err error) {
 	p := &Provider{cfg: cfg}
 	defer func() {
 		if err != nil {
@@ -82,24 +101,31 @@ func Open(cfg Config) (_ *Provider, err error) {
 	if err := os.MkdirAll(cfg.StateDir, 0o700); err != nil {
 		return nil, err
 	}
-	db, err := store.Open(p.path("leases.db")) // First, because it locks the directory.
+	db, err := store.Open(p.path(database)) // First, because it locks the directory.
 	if err != nil {
 		return nil, err
 	}
 	p.closers = append(p.closers, db)
-	deadlines, err := store.OpenDeadlines(p.path("deadlines"))
+	deadlines, err := store.OpenDeadlines(p.path(ledger.DeadlineFile))
 	if err != nil {
 		return nil, err
 	}
 	p.closers = append(p.closers, deadlines)
+	bound, err := ledger.Open(cmp.Or(cfg.RunDir, cfg.StateDir))
+	if err != nil {
+		return nil, err
+	}
+	p.closers = append(p.closers, bound)
 	if p.audit, err = audit.Open(p.path("audit.jsonl"), cfg.Name); err != nil {
 		return nil, err
 	}
 	p.closers = append(p.closers, p.audit)
 	p.audit.SetRotation(cfg.Audit)
 	p.meter = newMeter(p.audit, slices.Collect(maps.Keys(cfg.Transports)))
+	transports := map[wire.Kind]lease.Transport{wire.KindProbe: probes{}}
+	maps.Copy(transports, cfg.Transports)
 	p.table, err = lease.Open(lease.Config{
-		Node: cfg.Name, Transports: cfg.Transports, Store: db, Deadlines: deadlines,
+		Node: cfg.Name, Transports: transports, Store: db, Deadlines: deadlines, Ledger: bound,
 		Clock: cfg.Clock, Audit: p.meter, Log: cfg.Log, StepTimeout: cfg.StepTimeout,
 	})
 	if err != nil {

@@ -111,6 +111,8 @@ func (s *Server) routes() *control.Mux {
 	control.HandleStream(mux, wire.RestrictionQuery, s.restrictions, controller, operator)
 	control.Handle(mux, wire.ProviderCheck, s.check, controller, operator)
 	control.HandleStream(mux, wire.ProviderDrain, s.drain, controller, operator)
+	control.Handle(mux, wire.ProbeAlloc, s.allocProbe, operator)
+	control.Handle(mux, wire.ProbeRenew, s.renewProbes, operator)
 
 	control.Handle(mux, wire.VolumeCreate, s.createVolume, controller)
 	control.Handle(mux, wire.VolumeDelete, s.deleteVolume, controller)

@@ -7,13 +7,13 @@ import (
 	"fmt"
 	"path/filepath"
 	"sync"
-	"time"
 
 	bolt "go.etcd.io/bbolt"
 	bolterrors "go.etcd.io/bbolt/errors"
 
 	"fabricbios.io/fabricbios/internal/atomicfile"
 	"fabricbios.io/fabricbios/internal/pace"
+	"fabricbios.io/fabricbios/pkg/wire"
 )
 
 const (
@@ -47,16 +47,17 @@ type batch struct {
 	err     error
 }
 
-// Open opens or creates a database, and locks it against other processes.
+// Open opens or creates a database, and locks it against other processes. It needs no
+// free space for one that exists.
 func Open(path string) (*DB, error) {
-	b, err := bolt.Open(path, 0o600, &bolt.Options{Timeout: 2 * time.Second, FreelistType: bolt.FreelistMapType})
+	b, err := openWhole(path)
 	if errors.Is(err, bolterrors.ErrTimeout) {
 		return nil, fmt.Errorf("%s is in use by another process", path)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("open %s: %w", path, err)
 	}
-	if err := errors.Join(b.Update(checkVersion), atomicfile.SyncDir(filepath.Dir(path))); err != nil {
+	if err := errors.Join(checkVersion(b), atomicfile.SyncDir(filepath.Dir(path))); err != nil {
 		return nil, errors.Join(fmt.Errorf("open %s: %w", path, err), b.Close())
 	}
 	db := &DB{bolt: b, wake: pace.NewWakeup(), stopped: make(chan struct{})}
@@ -64,15 +65,22 @@ func Open(path string) (*DB, error) {
 	return db, nil
 }
 
-func checkVersion(tx *bolt.Tx) error {
-	meta, err := tx.CreateBucketIfNotExists([]byte(metaBucket))
-	if err != nil {
+func checkVersion(db *bolt.DB) error {
+	var found string
+	err := db.View(func(tx *bolt.Tx) error {
+		if meta := tx.Bucket([]byte(metaBucket)); meta != nil {
+			found = string(meta.Get([]byte(versionKey)))
+		}
+		return nil
+	})
+	switch {
+	case err != nil || found == version:
 		return err
-	}
-	if found := meta.Get([]byte(versionKey)); found != nil && string(found) != version {
+	case found != "":
 		return fmt.Errorf("its format is version %q and this build reads %q; run the release that wrote it", found, version)
 	}
-	return meta.Put([]byte(versionKey), []byte(version))
+	first := batch{changes: []Change{{metaBucket, []byte(versionKey), []byte(version)}}}
+	return db.Update(first.apply)
 }
 
 // Submit queues changes to be applied together, without blocking, so a caller can
@@ -134,7 +142,9 @@ func (db *DB) Each(bucket string, fn func(value []byte) error) error {
 			return nil
 		}
 		return b.ForEach(func(key, value []byte) error {
-			if err := fn(value); err != nil {
+			if err := fn(value); errors.Is(err, wire.Malformed) {
+				return fmt.Errorf("%s: %w: %s record %x: %w", db.bolt.Path(), ErrDamaged, bucket, key, err)
+			} else if err != nil {
 				return fmt.Errorf("%s: %s record %x: %w", db.bolt.Path(), bucket, key, err)
 			}
 			return nil

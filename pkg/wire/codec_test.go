@@ -32,6 +32,7 @@ var messages = []any{
 	wire.LeaseRef{},
 	wire.Resources{},
 	wire.RemediateRequest{},
+	wire.ProbeRequest{},
 	wire.AuditChunk{},
 	wire.EnrolRequest{},
 	wire.EnrolReply{},

@@ -18,13 +18,15 @@ const (
 	LeaseLeave      Operation[LeaveRequest, Empty]      = 0x0108
 	RevokeBroadcast Operation[Signed, Lease]            = 0x0110
 
-	ResourceQuery     Operation[Empty, Resources]        = 0x0201
-	ResourceRemediate Operation[RemediateRequest, Empty] = 0x0202
-	AuditQuery        Operation[Empty, AuditChunk]       = 0x0203
-	Restrict          Operation[RestrictRequest, Empty]  = 0x0204
-	RestrictionQuery  Operation[Empty, Restrictions]     = 0x0205
-	ProviderCheck     Operation[Empty, Checkup]          = 0x0206
-	ProviderDrain     Operation[Empty, Leases]           = 0x0207
+	ResourceQuery     Operation[Empty, Resources]         = 0x0201
+	ResourceRemediate Operation[RemediateRequest, Empty]  = 0x0202
+	AuditQuery        Operation[Empty, AuditChunk]        = 0x0203
+	Restrict          Operation[RestrictRequest, Empty]   = 0x0204
+	RestrictionQuery  Operation[Empty, Restrictions]      = 0x0205
+	ProviderCheck     Operation[Empty, Checkup]           = 0x0206
+	ProviderDrain     Operation[Empty, Leases]            = 0x0207
+	ProbeAlloc        Operation[ProbeRequest, Lease]      = 0x0208
+	ProbeRenew        Operation[RenewRequest, RenewReply] = 0x0209
 
 	VolumeCreate Operation[Volume, Volume]       = 0x0301
 	VolumeDelete Operation[VolumeName, Empty]    = 0x0302
@@ -63,6 +65,7 @@ var opcodeNames = []string{
 	Enrol: "ENROL", TokenMint: "TOKEN_MINT", Announce: "ANNOUNCE", ProviderQuery: "PROVIDER_QUERY",
 	ProviderInvite: "PROVIDER_INVITE", Reenrol: "REENROL", AnnounceWatch: "ANNOUNCE_WATCH", Solicit: "SOLICIT",
 	Restrict: "RESTRICT", RestrictionQuery: "RESTRICTION_QUERY", ProviderCheck: "PROVIDER_CHECK", ProviderDrain: "PROVIDER_DRAIN",
+	ProbeAlloc: "PROBE_ALLOC", ProbeRenew: "PROBE_RENEW",
 }
 
 func (o Opcode) String() string { return enumName(opcodeNames, o) }

@@ -75,3 +75,9 @@ type Checkup struct {
 	Issuer      string    `tlv:"4"`
 	Authorities []string  `tlv:"5"`
 }
+
+// ProbeRequest asks for a lease of KindProbe, with no grace.
+type ProbeRequest struct {
+	Lease LeaseID       `tlv:"1"`
+	TTL   time.Duration `tlv:"2"`
+}

@@ -36,6 +36,8 @@ const (
 	KindNIC Kind = "nic"
 	// KindGPUDirect is like KindRDMA, with its regions in a GPU's memory.
 	KindGPUDirect Kind = "gpudirect"
+	// KindProbe gives access to nothing. An operator leases it to take the time.
+	KindProbe Kind = "probe"
 )
 
 // Resource returns the ID of the resource with the given name. With no name, the

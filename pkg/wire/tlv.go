@@ -19,7 +19,13 @@ var timeType = reflect.TypeFor[time.Time]()
 // tag. A slice repeats its TLV and a struct nests. Nil pointers, zero times and
 // empty strings, slices and byte strings are left out.
 func Marshal(message any) ([]byte, error) {
-	return appendStruct(nil, reflect.Indirect(reflect.ValueOf(message)))
+	v := reflect.Indirect(reflect.ValueOf(message))
+	if !v.CanAddr() { // An array's bytes can be had only by address.
+		held := reflect.New(v.Type()).Elem()
+		held.Set(v)
+		v = held
+	}
+	return appendStruct(make([]byte, 0, 256), v)
 }
 
 func appendStruct(b []byte, v reflect.Value) (_ []byte, err error) {
@@ -70,9 +76,25 @@ func appendValue(b []byte, v reflect.Value) ([]byte, error) {
 		return append(b, strings.ToValidUTF8(v.String(), "\uFFFD")...), nil
 	case v.Kind() == reflect.Slice:
 		return append(b, v.Bytes()...), nil
+	case v.CanUint():
+		return appendInteger(b, v.Uint(), v.Type().Size()), nil
+	case v.CanInt():
+		return appendInteger(b, uint64(v.Int()), v.Type().Size()), nil
+	case isByteArray(v):
+		return append(b, v.Bytes()...), nil
 	default:
 		return binary.Append(b, binary.BigEndian, v.Interface())
 	}
+}
+
+func appendInteger(b []byte, n uint64, size uintptr) []byte {
+	var whole [8]byte
+	binary.BigEndian.PutUint64(whole[:], n)
+	return append(b, whole[8-size:]...)
+}
+
+func isByteArray(v reflect.Value) bool {
+	return v.Kind() == reflect.Array && v.Type().Elem().Kind() == reflect.Uint8
 }
 
 func repeated(t reflect.Type) bool {

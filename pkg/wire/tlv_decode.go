@@ -69,9 +69,9 @@ func decodeValue(data []byte, v reflect.Value) error {
 		v.Set(reflect.New(v.Type().Elem()))
 		return decodeValue(data, v.Elem())
 	case v.Type() == timeType:
-		var nanos int64
-		err := decodeFixed(data, &nanos)
-		v.Set(reflect.ValueOf(time.Unix(0, nanos).UTC()))
+		nanos, err := decodeInteger(data, 8)
+		t, _ := reflect.TypeAssert[*time.Time](v.Addr())
+		*t = time.Unix(0, int64(nanos)).UTC()
 		return err
 	case v.Kind() == reflect.Struct:
 		return decodeStruct(data, v)
@@ -83,15 +83,38 @@ func decodeValue(data []byte, v reflect.Value) error {
 	case v.Kind() == reflect.Slice:
 		v.SetBytes(append([]byte(nil), data...))
 	default:
-		return decodeFixed(data, v.Addr().Interface())
+		return decodeFixed(data, v)
 	}
 	return nil
 }
 
-func decodeFixed(data []byte, into any) error {
-	if want := binary.Size(into); len(data) != want {
+func checkSize(data []byte, want uintptr) error {
+	if len(data) != int(want) {
 		return Errorf(Malformed, "%d bytes where %d belong", len(data), want)
 	}
-	_, err := binary.Decode(data, binary.BigEndian, into)
+	return nil
+}
+
+func decodeInteger(data []byte, size uintptr) (n uint64, _ error) {
+	for _, b := range data {
+		n = n<<8 | uint64(b)
+	}
+	return n, checkSize(data, size)
+}
+
+func decodeFixed(data []byte, v reflect.Value) error {
+	if isByteArray(v) {
+		copy(v.Bytes(), data)
+		return checkSize(data, v.Type().Size())
+	}
+	n, err := decodeInteger(data, v.Type().Size())
+	switch {
+	case v.CanUint():
+		v.SetUint(n)
+	case v.CanInt():
+		v.SetInt(int64(n))
+	default:
+		v.SetBool(n != 0)
+	}
 	return err
 }

@@ -38,6 +38,12 @@ provider:
   # The file of fabricbiosd. See docs/configuration.md.
   config: {}
 
+# Cuts off overdue leases while a node's provider is dead or frozen. See docs/guarantees.md.
+reaper:
+  margin: 15s
+  # A device such as /dev/watchdog, which resets the node if a lease cannot be cut off.
+  watchdog: ""
+
 controller:
   # Each needs a node of its own.
   replicas: 2

@@ -27,6 +27,7 @@ const (
 	stepCheck  step = "check"
 	stepCutOff step = "cut-off"
 	stepRemove step = "remove"
+	stepList   step = "list"
 )
 
 // A job goes to the helper's standard input, which keeps its keys out of the process list.
@@ -57,7 +58,7 @@ func (t *Target) run(ctx context.Context, s step, leases ...lease.Lease) []error
 	return errs
 }
 
-func (t *Target) spawn(ctx context.Context, j job) (failures []string, _ error) {
+func (t *Target) spawn(ctx context.Context, j job) (results []string, _ error) {
 	input, err := json.Marshal(j)
 	if err != nil {
 		return nil, err
@@ -76,8 +77,8 @@ func (t *Target) spawn(ctx context.Context, j job) (failures []string, _ error) 
 	if err != nil {
 		return nil, err
 	}
-	err = json.Unmarshal(output, &failures)
-	return failures, err
+	err = json.Unmarshal(output, &results)
+	return results, err
 }
 
 // RunHelper is the body of the process that TargetConfig.Helper starts.
@@ -86,6 +87,14 @@ func RunHelper(in io.Reader, out io.Writer) error {
 	if err := json.NewDecoder(in).Decode(&j); err != nil {
 		return err
 	}
+	if j.Step == stepList {
+		lines, err := listExports()
+		return errors.Join(err, json.NewEncoder(out).Encode(lines))
+	}
+	return j.take(out)
+}
+
+func (j job) take(out io.Writer) error {
 	phases, ok := map[step][]func(export) error{
 		// Every subsystem is built before the first link opens the port.
 		stepExport: {export.build, export.link, export.anchor},

@@ -13,10 +13,11 @@ const (
 	nqnPrefix = "nqn.2026-01.io.fabricbios:"
 	// The anchor is an empty subsystem that keeps the port listening. Without one,
 	// unlinking the last lease would leave its host retrying instead of refused.
-	anchorNQN = nqnPrefix + "anchor"
+	anchorNQN   = nqnPrefix + "anchor"
+	leasePrefix = nqnPrefix + "lease:"
 )
 
-func subsystemNQN(id wire.LeaseID) string { return nqnPrefix + "lease:" + id.String() }
+func subsystemNQN(id wire.LeaseID) string { return leasePrefix + id.String() }
 func hostNQN(id wire.LeaseID) string      { return nqnPrefix + "host:" + id.String() }
 
 const maxNQN = 223

@@ -17,7 +17,7 @@ func TestNetlinkConstantsMatchTheHeader(t *testing.T) {
 		"RDMA_NL_GET_TYPE(RDMA_NL_NLDEV, RDMA_NLDEV_CMD_RES_PD_GET)": nldevGetPD,
 
 		"RDMA_NLDEV_ATTR_DEV_INDEX": attrDeviceIndex, "RDMA_NLDEV_ATTR_PORT_INDEX": attrPortIndex,
-		"RDMA_NLDEV_ATTR_RES_LQPN": attrQPNumber, "RDMA_NLDEV_ATTR_RES_PID": attrPID, "RDMA_NLDEV_ATTR_RES_PDN": attrPDNumber,
+		"RDMA_NLDEV_ATTR_RES_LQPN": attrQPNumber, "RDMA_NLDEV_ATTR_RES_PID": attrThread, "RDMA_NLDEV_ATTR_RES_KERN_NAME": attrKernelName, "RDMA_NLDEV_ATTR_RES_PDN": attrPDNumber,
 	})
 }
 

@@ -172,7 +172,7 @@ func (t *Transport) Connect(_ context.Context, l lease.Lease, peer wire.QueuePai
 func (t *Transport) Teardown(_ context.Context, l lease.Lease) error {
 	r := t.region(l.ID)
 	if r == nil {
-		return t.verifyDied(l)
+		return t.cfg.Ports.verifyDied(l)
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -198,7 +198,7 @@ func (t *Transport) Teardown(_ context.Context, l lease.Lease) error {
 }
 
 // verifyDied checks that the queue pair of an earlier process went with it.
-func (t *Transport) verifyDied(l lease.Lease) error {
+func (p Ports) verifyDied(l lease.Lease) error {
 	in, err := intentOf(l)
 	if err != nil {
 		return err
@@ -207,12 +207,12 @@ func (t *Transport) verifyDied(l lease.Lease) error {
 	if b == nil || l.EarlierBoot || int(in.PID) == os.Getpid() { // It was never connected, or its PID has been reused.
 		return nil
 	}
-	qp, err := t.cfg.Ports.lookUp(in.Device, nldevGetQP, object{attrPortIndex: uint32(b.Port), attrQPNumber: b.QPNum})
+	qp, err := p.lookUp(in.Device, nldevGetQP, object{attrPortIndex: uint32(b.Port), attrQPNumber: b.QPNum})
 	if errors.Is(err, unix.EAGAIN) { // The number is now that of a queue pair on another port.
 		return nil
 	}
-	if qp != nil && qp[attrPID] == in.PID {
-		return fmt.Errorf("process %d still has queue pair %d", in.PID, b.QPNum)
+	if qp.mayBeOf(in.PID) {
+		return fmt.Errorf("queue pair %d of process %d: %w", b.QPNum, in.PID, errOwned)
 	}
 	return err
 }
@@ -221,7 +221,7 @@ func (t *Transport) verifyDied(l lease.Lease) error {
 func (t *Transport) Fence(_ context.Context, l lease.Lease) lease.Isolation {
 	r := t.region(l.ID)
 	if r == nil {
-		return lease.Isolation{CutOff: t.verifyDied(l) == nil}
+		return lease.Isolation{CutOff: t.cfg.Ports.verifyDied(l) == nil}
 	}
 	if !r.mu.TryLock() {
 		return lease.Isolation{}

@@ -21,12 +21,24 @@ const (
 	attrDeviceIndex = 1
 	attrPortIndex   = 3
 	attrQPNumber    = 21
-	attrPID         = 28
+	attrThread      = 28
+	attrKernelName  = 29
 	attrPDNumber    = 60
 )
 
-// An object is the 32-bit attributes of a queue pair or protection domain.
+// An object is the attributes of a queue pair or protection domain. Those that are not 32 bits wide read as zero.
 type object map[uint16]uint32
+
+// mayBeOf reports whether a process may have made an object. The kernel names the thread
+// that did, and nobody once that has ended, even though the object lives on.
+func (o object) mayBeOf(pid uint32) bool {
+	thread, named := o[attrThread]
+	if _, ofKernel := o[attrKernelName]; o == nil || ofKernel {
+		return false
+	}
+	_, err := os.Stat(fmt.Sprintf("/proc/%d/task/%d", pid, thread))
+	return !named || err == nil
+}
 
 // lookUp returns the object that keys name, or nil if the kernel has none.
 func (p Ports) lookUp(device string, command int, keys object) (object, error) {
@@ -56,7 +68,7 @@ func (p Ports) lookUp(device string, command int, keys object) (object, error) {
 			return nil, fmt.Errorf("read the resources of %s: %w", device, err)
 		}
 		for _, attr := range attrs {
-			if len(attr.Value) == 4 {
+			if found[attr.Attr.Type] = 0; len(attr.Value) == 4 {
 				found[attr.Attr.Type] = binary.NativeEndian.Uint32(attr.Value)
 			}
 		}

@@ -32,6 +32,7 @@ spec:
             {{- include "fabricbios.nodeArgs" . | nindent 12 }}
             - --listen=:{{ .Values.provider.port }}
             - --state-dir={{ .Values.stateDir }}/provider
+            - --run-dir=/run/fabricbios-provider
             - --config=/etc/fabricbios/config/provider.yaml
             - --health-listen=127.0.0.1:{{ $probes }}
             - --host-root=/proc/1/root
@@ -51,6 +52,7 @@ spec:
           volumeMounts:
             {{- include "fabricbios.nodeMounts" . | nindent 12 }}
             - {name: state, mountPath: {{ printf "%s/provider" .Values.stateDir | quote }}}
+            - {name: run, mountPath: /run/fabricbios-provider}
             {{- range $i, $pool := .Values.provider.config.pools }}
             {{- if not (or $pool.lvmThin $pool.providers) }}
             - {name: pool-{{ $i }}, mountPath: {{ required "provider.config.pools needs a directory or an lvmThin for each pool" $pool.directory | quote }}}
@@ -59,6 +61,7 @@ spec:
       volumes:
         {{- include "fabricbios.nodeVolumes" . | nindent 8 }}
         - {name: state, hostPath: {path: {{ printf "%s/provider" .Values.stateDir | quote }}, type: DirectoryOrCreate}}
+        - {name: run, hostPath: {path: /run/fabricbios-provider, type: DirectoryOrCreate}}
         {{- range $i, $pool := .Values.provider.config.pools }}
         {{- if not (or $pool.lvmThin $pool.providers) }}
         - {name: pool-{{ $i }}, hostPath: {path: {{ $pool.directory | quote }}, type: Directory}}

@@ -1,0 +1,64 @@
+package nvmeof
+
+import (
+	"context"
+	"path/filepath"
+	"strings"
+
+	"fabricbios.io/fabricbios/pkg/host"
+	"fabricbios.io/fabricbios/pkg/lease"
+	"fabricbios.io/fabricbios/pkg/wire"
+)
+
+// Bindings implements lease.Lister. It leaves out the exports of other providers on the
+// machine, whose images are not in our pools.
+func (t *Target) Bindings(ctx context.Context) (leases []lease.Lease, _ error) {
+	if available() != nil {
+		return nil, nil //nolint:nilerr // Without the target there are no exports.
+	}
+	lines, err := t.spawn(ctx, job{Step: stepList})
+	for _, line := range lines {
+		var id wire.LeaseID
+		text, image, _ := strings.Cut(line, " ")
+		name, ours := t.cfg.Storage.nameOf(image)
+		if !ours || id.UnmarshalText([]byte(text)) != nil {
+			continue
+		}
+		intent, err := wire.Marshal(export{Image: image, Binding: wire.NVMeBinding{NQN: subsystemNQN(id), HostNQN: hostNQN(id)}})
+		if err != nil {
+			return nil, err
+		}
+		leases = append(leases, lease.Lease{ID: id, Resource: name.Resource(), Intent: intent})
+	}
+	return leases, err
+}
+
+// listExports returns the lease ID and the image of each export, with a space between.
+func listExports() (lines []string, _ error) {
+	subsystems, err := list(filepath.Join(configfs, "subsystems"))
+	for _, nqn := range subsystems {
+		id, ok := strings.CutPrefix(nqn, leasePrefix)
+		if !ok {
+			continue
+		}
+		image, err := host.ReadAttr(export{Binding: wire.NVMeBinding{NQN: nqn}}.namespace(), "device_path")
+		if err != nil && !host.IsGone(err) {
+			return nil, err
+		}
+		lines = append(lines, id+" "+image)
+	}
+	return lines, err
+}
+
+// nameOf returns the volume that has a path, even in a pool that cannot be read now.
+func (s *Storage) nameOf(image string) (wire.VolumeName, bool) {
+	base := filepath.Base(image)
+	for name, p := range s.pools {
+		for _, volume := range []string{strings.TrimSuffix(base, volumeSuffix), strings.TrimPrefix(base, volumePrefix)} {
+			if p.device(volume) == image {
+				return wire.VolumeName{Pool: name, Name: volume}, true
+			}
+		}
+	}
+	return wire.VolumeName{}, false
+}
