@@ -3,12 +3,9 @@ package keeper
 import (
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
 	"fabricbios.io/fabricbios/internal/pace"
-	"fabricbios.io/fabricbios/pkg/capability"
-	"fabricbios.io/fabricbios/pkg/control"
 	"fabricbios.io/fabricbios/pkg/wire"
 )
 
@@ -48,7 +45,7 @@ func (k *Keeper) Acquire(ctx context.Context, r Request) (Holding, error) {
 		}
 	}
 
-	grant, err := k.mint(ctx, r.Want)
+	grant, err := k.network.mint(ctx, r.Want)
 	if err != nil {
 		return Holding{}, err
 	}
@@ -65,43 +62,16 @@ func (k *Keeper) Acquire(ctx context.Context, r Request) (Holding, error) {
 	return h, nil
 }
 
-type grant struct {
-	id       wire.LeaseID
-	pod      wire.Pod
-	token    wire.Signed
-	provider wire.Provider
-}
-
-func (k *Keeper) mint(ctx context.Context, want wire.TokenRequest) (grant, error) {
-	issuer := control.ProviderPeer(k.cfg.Local)
-	if want.Local == nil {
-		if k.cfg.Controller == nil {
-			return grant{}, wire.Errorf(wire.Unsupported, "this agent has no controller, so it leases only local resources")
-		}
-		issuer = *k.cfg.Controller
-	}
-	reply, err := control.Call(ctx, k.client, issuer, wire.TokenMint, want)
-	if err != nil {
-		return grant{}, fmt.Errorf("get a token: %w", err)
-	}
-	token, err := capability.Read(k.cfg.Self.Trust(), reply.Token)
-	provider := wire.Provider{Name: token.Audience, Address: reply.Address}
-	if reply.Address == "" {
-		provider.Address = issuer.Address
-	}
-	return grant{token.ID, token.Pod, reply.Token, provider}, err
-}
-
 func (k *Keeper) alloc(ctx context.Context, e *entry, r Request) (Holding, error) {
-	peer, request := control.ProviderPeer(e.Holding.Provider), wire.AllocRequest{Token: *e.Token, Params: r.Params}
+	provider, request := e.Holding.Provider, wire.AllocRequest{Token: *e.Token, Params: r.Params}
 	if err := k.update(e, func() { k.byID[e.Holding.ID] = e }); err != nil {
 		return Holding{}, err
 	}
 
 	sent := time.Now() // Of the first attempt: any of them may be the one that was granted.
-	reply, err := control.Call(ctx, k.client, peer, wire.LeaseAlloc, request)
+	reply, err := k.network.alloc(ctx, provider, request)
 	for n := 1; n < allocAttempts && errors.Is(err, wire.Unavailable) && pace.Sleep(ctx, retryInterval); n++ {
-		reply, err = control.Call(ctx, k.client, peer, wire.LeaseAlloc, request)
+		reply, err = k.network.alloc(ctx, provider, request)
 	}
 	if err != nil {
 		return Holding{}, err
@@ -116,7 +86,8 @@ func (k *Keeper) alloc(ctx context.Context, e *entry, r Request) (Holding, error
 		if e.Holding.Lost == 0 {
 			e.Holding.Key, e.Holding.Note = r.Key, r.Note
 			e.Holding.Pods, e.Holding.Terms, e.Holding.Binding = reply.Lease.Pods, terms, reply.Binding
-			e.Token, e.Owed, k.byKey[r.Key] = nil, false, e
+			k.serial++
+			e.Token, e.Owed, e.Serial, k.byKey[r.Key] = nil, false, k.serial, e
 			k.hold(e, sent)
 		}
 		h = e.Holding

@@ -3,9 +3,11 @@
 package keeper
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
+	"maps"
 	"slices"
 	"strings"
 	"sync"
@@ -71,6 +73,8 @@ type record struct {
 	Token *wire.Signed `tlv:"3"`
 	// Owed says that the provider has yet to hear LEASE_FREE.
 	Owed bool `tlv:"4"`
+	// Serial orders the records of one key. There are several if the disk failed during a release.
+	Serial uint64 `tlv:"5"`
 }
 
 type entry struct {
@@ -81,9 +85,20 @@ type entry struct {
 	expiry  *time.Timer // nil unless the lease is held
 }
 
+// surroundings are all that the life of a lease depends on, apart from the time.
+type surroundings struct {
+	network network
+	disk    interface {
+		Submit(...store.Change) (wait func() error)
+		Each(bucket string, fn func(value []byte) error) error
+	}
+	jitter func(time.Duration) time.Duration
+}
+
 // A Keeper holds a node's leases. mu guards every entry and is never held across
 // a request or a wait for the disk. Operations on one key take turns.
 type Keeper struct {
+	surroundings
 	cfg    Config
 	client *control.Client
 	ctx    context.Context // ends at Close
@@ -97,15 +112,21 @@ type Keeper struct {
 	byKey     map[string]*entry
 	sessions  map[wire.Provider]*session
 	listeners []pace.Wakeup
+	serial    uint64
 }
 
 // Open resumes the stored leases.
 func Open(cfg Config) (*Keeper, error) {
+	client := control.NewClient(cfg.Self)
+	return open(cfg, client, surroundings{overQUIC{cfg, client}, cfg.Store, pace.Jitter})
+}
+
+func open(cfg Config, client *control.Client, s surroundings) (*Keeper, error) {
 	k := &Keeper{
-		cfg: cfg, client: control.NewClient(cfg.Self), meter: newMeter(),
+		surroundings: s, cfg: cfg, client: client, meter: newMeter(),
 		byID: map[wire.LeaseID]*entry{}, byKey: map[string]*entry{}, sessions: map[wire.Provider]*session{},
 	}
-	err := cfg.Store.Each(bucket, func(value []byte) error {
+	err := k.disk.Each(bucket, func(value []byte) error {
 		e := new(entry)
 		err := wire.Unmarshal(value, &e.record)
 		k.byID[e.Holding.ID] = e
@@ -117,14 +138,16 @@ func Open(cfg Config) (*Keeper, error) {
 	k.ctx, k.cancel = context.WithCancel(context.Background())
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	for _, e := range k.byID {
+	for _, e := range slices.SortedFunc(maps.Values(k.byID), func(a, b *entry) int { return cmp.Compare(b.Serial, a.Serial) }) {
+		k.serial = max(k.serial, e.Serial)
 		k.resume(e)
 	}
 	return k, nil
 }
 
+// resume takes the latest record first.
 func (k *Keeper) resume(e *entry) {
-	if e.BootID != k.cfg.BootID {
+	if _, superseded := k.byKey[e.Holding.Key]; superseded || e.BootID != k.cfg.BootID {
 		e.Holding.Key, e.Owed = "", true
 	}
 	if e.Holding.Key != "" {
@@ -166,13 +189,13 @@ func (k *Keeper) save(e *entry) (wait func() error) {
 	change := store.Change{Bucket: bucket, Key: id[:]}
 	if e.Holding.Key == "" && !e.Owed {
 		delete(k.byID, id)
-		return k.cfg.Store.Submit(change)
+		return k.disk.Submit(change)
 	}
 	var err error
 	if change.Value, err = wire.Marshal(e.record); err != nil {
 		return func() error { return fmt.Errorf("store lease %s: %w", id, err) }
 	}
-	return k.cfg.Store.Submit(change)
+	return k.disk.Submit(change)
 }
 
 // Get returns the lease under a key, held or lost.

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"fabricbios.io/fabricbios/internal/pace"
-	"fabricbios.io/fabricbios/pkg/control"
 	"fabricbios.io/fabricbios/pkg/wire"
 )
 
@@ -63,7 +62,7 @@ func (k *Keeper) free(ctx context.Context, e *entry) error {
 
 	ctx, cancel := context.WithTimeout(ctx, freeTimeout)
 	defer cancel()
-	_, err := control.Call(ctx, k.client, control.ProviderPeer(e.Holding.Provider), wire.LeaseFree, request)
+	err := k.network.free(ctx, e.Holding.Provider, request)
 	if !slices.Contains([]wire.Status{wire.OK, wire.NotFound, wire.TokenExpired}, wire.StatusOf(err)) {
 		return err
 	}

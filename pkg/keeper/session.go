@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"fabricbios.io/fabricbios/internal/pace"
-	"fabricbios.io/fabricbios/pkg/control"
 	"fabricbios.io/fabricbios/pkg/wire"
 )
 
@@ -17,7 +16,7 @@ const (
 // A session renews and watches the leases held from one provider, so that a dead
 // provider delays nobody else's. It lasts while there are any.
 type session struct {
-	peer   control.Peer
+	peer   wire.Provider
 	held   map[*entry]bool
 	wake   pace.Wakeup
 	cancel context.CancelFunc
@@ -27,7 +26,7 @@ type session struct {
 // The caller holds mu.
 func (k *Keeper) hold(e *entry, sent time.Time) {
 	terms := e.Holding.Terms
-	e.renewAt = sent.Add(pace.Jitter(terms.TTL / 3))
+	e.renewAt = sent.Add(k.jitter(terms.TTL / 3))
 	e.lostAt, e.failing = sent.Add(terms.TTL+terms.Grace), false
 	left := time.Until(e.lostAt)
 	if e.expiry != nil {
@@ -45,14 +44,14 @@ func (k *Keeper) session(provider wire.Provider) *session {
 		return s
 	}
 	ctx, cancel := context.WithCancel(k.ctx)
-	s := &session{peer: control.ProviderPeer(provider), held: map[*entry]bool{}, wake: pace.NewWakeup(), cancel: cancel}
+	s := &session{peer: provider, held: map[*entry]bool{}, wake: pace.NewWakeup(), cancel: cancel}
 	k.sessions[provider] = s
 	k.spawn(func() {
 		for s.wake.Sleep(ctx, k.renewDue(ctx, s)) {
 		}
 	})
 	k.spawn(func() {
-		for k.watch(ctx, s); pace.Sleep(ctx, pace.Jitter(watchRetry)); {
+		for k.watch(ctx, s); pace.Sleep(ctx, k.jitter(watchRetry)); {
 			k.watch(ctx, s)
 		}
 	})
@@ -86,7 +85,7 @@ func (k *Keeper) renewDue(ctx context.Context, s *session) time.Duration {
 	}
 	callCtx, cancel := context.WithTimeout(ctx, renewTimeout)
 	defer cancel()
-	reply, err := control.Call(callCtx, k.client, s.peer, wire.LeaseRenew, request)
+	reply, err := k.network.renew(callCtx, s.peer, request)
 	if err == nil {
 		k.meter.renewal.Observe(time.Since(sent).Seconds())
 	} else if ctx.Err() == nil {
@@ -134,14 +133,14 @@ func (k *Keeper) renewed(e *entry, sent time.Time, result wire.Renewal) {
 		k.lose(e, wire.ReasonBindingLost)
 	default:
 		e.failing = true
-		e.renewAt = time.Now().Add(pace.Jitter(min(time.Second, e.Holding.Terms.TTL/10)))
+		e.renewAt = time.Now().Add(k.jitter(min(time.Second, e.Holding.Terms.TTL/10)))
 	}
 }
 
 // watch hears of an ending at once, rather than at the next renewal. Its errors
 // are not reported, because a renewal meets the same ones.
 func (k *Keeper) watch(ctx context.Context, s *session) {
-	_ = control.Stream(ctx, k.client, s.peer, wire.LeaseWatch, wire.Empty{}, func(events wire.LeaseEvents) error {
+	_ = k.network.watch(ctx, s.peer, func(events wire.LeaseEvents) error {
 		k.mu.Lock()
 		defer k.mu.Unlock()
 		for _, l := range events.Leases {

@@ -39,7 +39,7 @@ func (k *Keeper) Join(ctx context.Context, h Holding, want wire.TokenRequest) er
 	if h.Serves(want.Pod.UID) {
 		return nil
 	}
-	grant, err := k.mint(ctx, want)
+	grant, err := k.network.mint(ctx, want)
 	if err != nil {
 		return err
 	}
