@@ -97,6 +97,8 @@ func TestInstallWithNoValues(t *testing.T) {
 		check.OK(t, err)
 	})
 	check.OK(t, err)
+	kubectl(t, "taint", "node", "n2", "lab-") // For the second replica.
+	defer kubectl(t, "taint", "node", "n2", "lab=provider:NoSchedule")
 	kubectl(t, "apply", "--dry-run=server", "-f", "../deployments/fabricbios.yaml")
 	_, err = helm("install", "fabricbios", chart, "--wait", "--set", "provisionerImage=localhost/csi-sidecars:lab,resizerImage=,snapshotterImage=")
 	check.OK(t, err)

@@ -113,7 +113,7 @@ func TestDevicesExpire(t *testing.T) {
 	computer := s.run(t, "computer", spec(cuda(1))).working(t)
 	mapper := s.run(t, "mapper", spec(container("cxl", units{"cxl": 1}, "exec cxl-example"))).working(t)
 	leases := leasesOf(t, computer, mapper)
-	freezeAgent(t)
+	freeze(t, "n1", "fabricbios-agent")
 
 	awaitNoLeases(t)
 	for _, story := range storiesOf(t, leases...) {

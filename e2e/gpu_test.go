@@ -141,7 +141,7 @@ func TestGPUWithoutAgent(t *testing.T) {
 	loadGPUDriver(t)
 	p := s.run(t, "tenant", spec(container("cuda", units{"gpu": 1}, "while :; do tenant; busybox sleep 1; done"))).working(t)
 	l := leasesOf(t, p)[0]
-	freezeAgent(t)
+	freeze(t, "n1", "fabricbios-agent")
 	restart(t, "n1", "kubelet")
 	awaitAllocatable(t, "gpu", 0)
 	p.working(t)

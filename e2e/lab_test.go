@@ -15,6 +15,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 )
@@ -120,11 +121,19 @@ func kernelTests(t *testing.T, variables, pkg string) {
 	}
 }
 
-// freezeAgent stops n1's agent until the test ends.
-func freezeAgent(t *testing.T) {
+// signal sends one to a node's daemon, and returns its process ID.
+func signal(t *testing.T, name, node, program string) string {
 	t.Helper()
-	agent := on(t, "n1", "pid=$(pidof -s fabricbios-agent); kill -STOP $pid; echo $pid")
-	t.Cleanup(func() { on(t, "n1", "kill -CONT "+agent) })
+	return on(t, node, "pid=$(pgrep -of '^"+program+" -'); kill -"+name+" $pid; echo $pid")
+}
+
+// freeze stops a node's daemon until thaw is called or the test ends.
+func freeze(t *testing.T, node, program string) (thaw func()) {
+	t.Helper()
+	pid := signal(t, "STOP", node, program)
+	thaw = sync.OnceFunc(func() { on(t, node, "kill -CONT "+pid+" || true") })
+	t.Cleanup(thaw)
+	return thaw
 }
 
 // awaitAgentLog waits for the current process of n1's agent to log a text.

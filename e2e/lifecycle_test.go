@@ -171,9 +171,10 @@ func TestReplacedPods(t *testing.T) {
 }
 
 func TestFrozenAgent(t *testing.T) {
+	slow(t)
 	pods := newScene(t).start(t, wire.OnLossKeep, volume, vf, rdma)
 	leases := leasesOf(t, pods...)
-	freezeAgent(t)
+	freeze(t, "n1", "fabricbios-agent")
 
 	time.Sleep(ttl / 2)
 	awaitNoLeases(t)

@@ -3,6 +3,7 @@
 # Kubernetes cluster that runs the Helm chart. docs/development.md has the map.
 #
 # usage: lab.sh up                boot the lab if it is down, and deploy this checkout
+#        lab.sh build             fill the lab's cache, and boot nothing
 #        lab.sh down              stop the lab; its cache stays
 #        lab.sh with COMMAND...   run COMMAND against the lab, which is left as it was found
 #        lab.sh ssh NODE [CMD]    run CMD, or a shell, on n1 or n2
@@ -63,7 +64,7 @@ bring_up() {
 }
 
 usage() {
-  sed -n '5,16s/^# //p' "$0" >&2
+  sed -n '5,17s/^# //p' "$0" >&2
   exit 2
 }
 
@@ -82,6 +83,10 @@ case $1 in
     lock
     bring_up
     "${@:2}" 9>&-
+    ;;
+  build)
+    lock
+    build_lab
     ;;
   down)
     lock

@@ -12,6 +12,7 @@ cc libcuda.so -shared -fPIC -Wl,-soname,libcuda.so.1 ../nvidia/cuda.c
 cc dmabuf.so -shared -fPIC ../nvidia/dmabuf.c -libverbs
 cc tenant tenant.c "$out/libcuda.so"
 cc vfio vfio.c
+cc keep keep.c
 cc pin pin.c -libverbs
 cc rdma-example ../../deployments/examples/rdma.c -libverbs
 cc cxl-example ../../deployments/examples/cxl.c
