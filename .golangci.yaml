@@ -63,6 +63,7 @@ linters:
           allow:
             - $gostd
             - golang.org/x/sync
+            - fabricbios.io/fabricbios/internal/ledger
             - fabricbios.io/fabricbios/internal/pace
             - fabricbios.io/fabricbios/pkg/audit
             - fabricbios.io/fabricbios/pkg/store
@@ -76,6 +77,7 @@ linters:
           allow:
             - $gostd
             - github.com/quic-go/quic-go
+            - golang.org/x/time/rate
             - fabricbios.io/fabricbios/internal/pace
             - fabricbios.io/fabricbios/pkg/control
             - fabricbios.io/fabricbios/pkg/identity

@@ -2,6 +2,10 @@ VERSION ?= 0.1.0
 IMAGE   ?= fabricbios:$(VERSION)
 BIN     ?= $(CURDIR)/bin
 
+SCHEDULES ?= 100000
+FUZZTIME  ?= 1m
+SOAK      ?= 30m
+
 # One set of flags for the build, the lint and the lab, so that they share Go's cache.
 export GOFLAGS := $(GOFLAGS) -trimpath
 # go-nvml binds functions that its header deprecates.
@@ -12,7 +16,7 @@ LAB := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=FABRICBIOS_LAB_DIR,F
 BUILD := go build -ldflags '-s -w -X fabricbios.io/fabricbios/internal/version.version=$(VERSION)' -o '$(BIN)/'
 E2E := go test -tags e2e -count=1 -v ./e2e
 
-.PHONY: help build gpu-check dist manifest image test lint try demo e2e e2e-full lab-up lab-redeploy lab-down
+.PHONY: help build gpu-check dist manifest image test simulate fuzz lint try demo e2e e2e-full e2e-faults soak bench lab-up lab-redeploy lab-down
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-13s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -37,6 +41,12 @@ image: ## Build the container image
 test: ## Run the tests that need no lab, with the race detector
 	@scripts/test.sh
 
+simulate: ## Run SCHEDULES schedules of the lease core's simulation
+	go test ./pkg/keeper -count=1 -timeout 0 -run 'TestSimulation' -schedules $(SCHEDULES)
+
+fuzz: ## Run each fuzzer for FUZZTIME
+	@scripts/fuzz.sh $(FUZZTIME)
+
 lint: ## Vet and lint all Go code and scripts
 	@scripts/lint.sh
 
@@ -51,6 +61,16 @@ e2e: ## Run the lab tests that CI runs
 
 e2e-full: ## Run every lab test
 	@$(LAB) with $(E2E) -timeout 4h
+
+e2e-faults: ## Run every fault against every transport, in the lab
+	@$(LAB) with $(E2E) -timeout 2h -run 'TestFaults|TestWatchdog'
+
+soak: ## Churn leases in the lab for SOAK, and kill the daemons at random
+	@$(LAB) with $(E2E) -timeout 0 -run TestSoak -soak $(SOAK)
+
+bench: build ## Measure the lease core and the CNI plugin, and write docs/evidence.md; BENCHFLAGS=-help says more
+	@$(LAB) build
+	@scripts/bench.sh '$(BIN)' $(BENCHFLAGS)
 
 lab-up: ## Boot the lab, deploy this checkout, and leave it running
 	@$(LAB) up

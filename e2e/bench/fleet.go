@@ -1,0 +1,69 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"strconv"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes/fake"
+	kubetesting "k8s.io/client-go/testing"
+
+	"fabricbios.io/fabricbios/internal/stats"
+	"fabricbios.io/fabricbios/pkg/controller"
+)
+
+// serveController takes a number of pods, which it keeps in a fake API server. It prints
+// its address, and then the time of each deletion of a pod.
+func serveController(ctx context.Context, f *fabric, args []string) {
+	var pods []runtime.Object
+	for i := range get(strconv.Atoi(args[0])) {
+		p := podOf(i)
+		pods = append(pods, &corev1.Pod{
+			ObjectMeta: metav1.ObjectMeta{Namespace: p.Namespace, Name: p.Name, UID: types.UID(p.UID)}, Spec: corev1.PodSpec{NodeName: holderName(i)},
+		})
+	}
+	api := fake.NewClientset(pods...)
+	api.PrependReactor("delete", "pods", func(kubetesting.Action) (bool, runtime.Object, error) {
+		fmt.Println(time.Now().UnixNano())
+		return false, nil, nil
+	})
+	c := get(controller.New(ctx, controller.Config{Kube: api, Namespace: "fabricbios", CA: f.ca, Address: "127.0.0.1:0", Log: problems}))
+	go func() { must(c.Run(ctx)) }()
+	fmt.Println(c.Peer().Address)
+	awaitEndOfInput()
+}
+
+// fleet gives each provider a lease, and renews those for two TTLs. A lost one ends the run.
+func fleet(ctx context.Context, f *fabric) []row {
+	const ttl, revocations = 15 * time.Second, 100
+	measure := func(n int) (memory float64, took []time.Duration) {
+		c := f.child("controller", strconv.Itoa(n))
+		defer c.finish()
+		s := f.newSite(f.scratch(), n, c.line()[0])
+		defer s.close()
+		ids, _ := s.grant(ctx, n, ttl)
+		for range 6 {
+			time.Sleep(ttl / 3)
+			parallel(callers, n, func(i int) { s.renew(ctx, i, ids[i]) })
+		}
+		for i, id := range ids[:revocations] {
+			revoke, sent := s.revocation(i, id), time.Now()
+			revoke(ctx)
+			took = append(took, time.Unix(0, get(strconv.ParseInt(c.line()[0], 10, 64))).Sub(sent))
+		}
+		return c.mebibytes("VmHWM"), took
+	}
+	small, _ := measure(250)
+	memory, took := measure(1000)
+	return []row{
+		figure("1,000 providers: the controller's peak memory", memory, "MiB", 0),
+		figure("5,000 providers: the same, on the line through 250 and 1,000", memory+(memory-small)*4000/750, "MiB", 0),
+		figure("1,000 providers: revocation to the pod's deletion, p50", milliseconds(stats.Quantile(took, 0.5)), "ms", 0),
+		figure("1,000 providers: revocation to the pod's deletion, p99", milliseconds(stats.Quantile(took, 0.99)), "ms", 0),
+	}
+}
