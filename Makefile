@@ -16,7 +16,7 @@ LAB := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=FABRICBIOS_LAB_DIR,F
 BUILD := go build -ldflags '-s -w -X fabricbios.io/fabricbios/internal/version.version=$(VERSION)' -o '$(BIN)/'
 E2E := go test -tags e2e -count=1 -v ./e2e
 
-.PHONY: help build gpu-check dist manifest image test simulate fuzz lint try demo e2e e2e-full e2e-faults soak bench lab-up lab-redeploy lab-down
+.PHONY: help build gpu-check dist manifest image test simulate fuzz lint try demo e2e e2e-full e2e-faults soak bench bench-lab lab-up lab-redeploy lab-down
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-13s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -71,6 +71,10 @@ soak: ## Churn leases in the lab for SOAK, and kill the daemons at random
 bench: build ## Measure the lease core and the CNI plugin, and write docs/evidence.md; BENCHFLAGS=-help says more
 	@$(LAB) build
 	@scripts/bench.sh '$(BIN)' $(BENCHFLAGS)
+
+bench-lab: ## Measure each transport in the lab beside the same by hand, and write docs/evidence.md
+	go build -ldflags '-s -w' -o '$(BIN)/' ./e2e/bench
+	@$(LAB) with '$(BIN)/bench' -docs docs $(BENCHFLAGS) lab
 
 lab-up: ## Boot the lab, deploy this checkout, and leave it running
 	@$(LAB) up

@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"os"
 	"strings"
 	"testing"
 
@@ -17,11 +18,9 @@ const countTraces = "dmesg | grep -c 'Call Trace' || true"
 // makeCXLRegion prepares n1's 256 MiB as the manual says. A slice has 32 MiB.
 func makeCXLRegion(t *testing.T) {
 	t.Helper()
-	on(t, "n1", `[ -e /sys/bus/cxl/devices/region0 ] && exit
-		setpci -d ::0502 ECAP0023+c.w=0:4 # QEMU leaves Mem_Enable set across a reset, and Linux then refuses the device.
-		modprobe -a cxl_acpi cxl_pci cxl_mem dax_cxl device_dax
-		until cxl create-region -m -d decoder0.0 -t ram mem0; do sleep 1; done
-		echo 0 >/sys/bus/dax/devices/dax0.0/size`)
+	script, err := os.ReadFile("programs/cxl-region.sh")
+	check.OK(t, err)
+	must(t, string(script), "ssh", "n1", "sh")
 	awaitAllocatable(t, "cxl", 8)
 }
 

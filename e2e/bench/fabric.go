@@ -25,8 +25,10 @@ type fabric struct {
 	issuer, operator *identity.Self
 }
 
-func openFabric(dir string) *fabric {
-	f := &fabric{dir: dir, ca: get(statedir.Dir(dir).EnsureDevCA())}
+func openFabric(dir string) *fabric { return newFabric(dir, get(statedir.Dir(dir).EnsureDevCA())) }
+
+func newFabric(dir string, ca *identity.CA) *fabric {
+	f := &fabric{dir: dir, ca: ca}
 	f.issuer, f.operator = f.enrol(identity.Controller, identity.TheController().Name), f.enrol(identity.Operator, "bench")
 	return f
 }

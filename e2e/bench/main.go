@@ -1,5 +1,6 @@
 // bench measures the lease core beside etcd, and the CNI plugin beside the reference one.
-// It needs a network namespace of its own; scripts/bench.sh gives it one.
+// It needs a network namespace of its own; scripts/bench.sh gives it one. With the argument
+// "lab" it measures the transports instead, on the lab's nodes.
 //
 // Every server is a child process, which is this program under another first argument.
 package main
@@ -24,6 +25,7 @@ var (
 	only    = flag.String("only", "", "`pattern` of the benchmarks to run")
 	profile = flag.String("profile", "", "`file` for a CPU profile of each provider")
 	rounds  = flag.Int("rounds", 5, "how often each side takes its turn")
+	samples = flag.Int("samples", 20, "how often to time each lease operation in the lab")
 )
 
 var benchmarks = []struct {
@@ -44,6 +46,8 @@ var benchmarks = []struct {
 
 var children = map[string]func(context.Context, *fabric, []string){"providers": serveProviders, "controller": serveController}
 
+var labRoles = map[string]func(context.Context){"lab": driveLab, "lab-holder": measureLab, "lab-peer": servePeer}
+
 func main() {
 	flag.Parse()
 	log.SetFlags(0)
@@ -60,6 +64,10 @@ func main() {
 	if *rounds < 2 {
 		log.Fatalf("--rounds is %d; an interval needs 2 or more", *rounds)
 	}
+	if role, ok := labRoles[flag.Arg(0)]; ok {
+		role(ctx)
+		return
+	}
 	pattern, r := get(regexp.Compile(*only)), newReport()
 	f := openFabric(get(os.MkdirTemp(*workDir, "bench")))
 	defer os.RemoveAll(f.dir)
@@ -74,7 +82,7 @@ func main() {
 		}
 	}
 	if *docsDir != "" && *only == "" {
-		r.write(*docsDir)
+		r.write()
 	}
 }
 

@@ -19,11 +19,7 @@ type node struct {
 	provider, agent process
 }
 
-func ip(args string) {
-	if out, err := exec.Command("ip", strings.Fields(args)...).CombinedOutput(); err != nil {
-		panic(fmt.Sprintf("ip %s: %s", args, out))
-	}
-}
+func ip(args string) { output(exec.Command("ip", strings.Fields(args)...)) }
 
 func (f *fabric) newNode(ctx context.Context) *node {
 	n := &node{dir: f.scratch()}
@@ -48,10 +44,14 @@ func (n *node) close() {
 
 // cni runs a plugin for a pod's namespace, with the same configuration for either.
 func (n *node) cni(plugin, command, pod string) error {
-	cmd := exec.Command(filepath.Join(*binDir, plugin))
-	cmd.Env = []string{"CNI_COMMAND=" + command, "CNI_CONTAINERID=" + pod, "CNI_NETNS=/run/netns/" + pod, "CNI_IFNAME=net1", "CNI_PATH=" + *binDir}
-	cmd.Stdin = strings.NewReader(fmt.Sprintf(`{"cniVersion": "1.1.0", "name": "bench", "type": "fabricbios", "master": "uplink", "agentSocket": %q,
+	return callCNI(filepath.Join(*binDir, plugin), command, pod, fmt.Sprintf(`{"cniVersion": "1.1.0", "name": "bench", "type": "fabricbios", "master": "uplink", "agentSocket": %q,
 		"ipam": {"type": "host-local", "dataDir": %q, "subnet": "10.99.0.0/16"}}`, filepath.Join(n.dir, "agent.sock"), n.dir))
+}
+
+func callCNI(plugin, command, pod, config string) error {
+	cmd := exec.Command(plugin)
+	cmd.Env = []string{"CNI_COMMAND=" + command, "CNI_CONTAINERID=" + pod, "CNI_NETNS=/run/netns/" + pod, "CNI_IFNAME=net1", "CNI_PATH=" + filepath.Dir(plugin)}
+	cmd.Stdin = strings.NewReader(config)
 	if out, err := cmd.Output(); err != nil {
 		return fmt.Errorf("%s %s: %w: %s", plugin, command, err, out)
 	}

@@ -2,6 +2,8 @@ package main
 
 import (
 	"bufio"
+	"bytes"
+	"fmt"
 	"io"
 	"os"
 	"os/exec"
@@ -33,6 +35,17 @@ func start(command ...string) process {
 func (f *fabric) child(args ...string) process {
 	return start(append([]string{get(os.Executable()), "-work", f.dir, "-profile", *profile}, args...)...)
 }
+
+func output(cmd *exec.Cmd) []byte {
+	cmd.Stderr = os.Stderr
+	out, err := cmd.Output()
+	if err != nil {
+		panic(fmt.Sprintf("%q: %v: %s", cmd.Args, err, out))
+	}
+	return bytes.TrimSpace(out)
+}
+
+func shell(script string) []byte { return output(exec.Command("sh", "-ec", script)) }
 
 func awaitEndOfInput() { get(io.Copy(io.Discard, os.Stdin)) }
 

@@ -1,15 +1,10 @@
 package main
 
 import (
-	"encoding/json"
 	"fmt"
-	"html"
-	"math"
-	"os"
 	"os/exec"
-	"path/filepath"
+	"regexp"
 	"runtime"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -69,9 +64,8 @@ func (r *row) cells() []string {
 		return strings.Replace(rounded(stats.Quantile(samples, 0.5))+" "+r.Unit, " /", "/", 1)
 	}
 	cells := []string{r.Measure, median(r.Samples), "", "", ""}
-	if j := r.judged(); r.Baseline != "" {
-		cells[2] = r.Baseline + ": " + median(r.Baselines)
-		cells[3] = fmt.Sprintf("%s (%s to %s)", rounded(j.Mean), rounded(j.Low), rounded(j.High))
+	if r.Baseline != "" {
+		cells[2], cells[3] = r.Baseline+": "+median(r.Baselines), r.ratio()
 	}
 	if r.AtLeast > 0 {
 		cells[4] = "≥ " + rounded(r.AtLeast) + ", " + r.verdict()
@@ -81,59 +75,49 @@ func (r *row) cells() []string {
 	return cells
 }
 
+func (r *row) ratio() string {
+	j := r.judged()
+	return fmt.Sprintf("%s (%s to %s)", rounded(j.Mean), rounded(j.Low), rounded(j.High))
+}
+
+// mark shows by what factor the ratio is better than its baseline.
+func (r *row) mark() mark {
+	j := r.judged()
+	if r.AtLeast == 0 {
+		return mark{r.Measure, stats.Ratio{Mean: 1 / j.Mean, Low: 1 / j.High, High: 1 / j.Low}, 1 / r.AtMost}
+	}
+	return mark{r.Measure, j, r.AtLeast}
+}
+
 type report struct {
 	Machine string `json:"machine"`
 	Rows    []row  `json:"rows"`
 }
 
-func newReport() report {
+func hardware() string {
 	_, model, _ := strings.Cut(get(host.ReadAttr("/proc/cpuinfo")), "model name\t: ")
 	model, _, _ = strings.Cut(model, "\n")
-	kernel, _, _ := strings.Cut(get(host.ReadAttr("/proc/sys/kernel/osrelease")), "-")
+	return fmt.Sprintf("%d cores of %s", runtime.NumCPU(), model)
+}
+
+func kernel() string {
+	release := get(host.ReadAttr("/proc/sys/kernel/osrelease"))
+	return "Linux " + regexp.MustCompile(`^[0-9.]+`).FindString(release)
+}
+
+func newReport() report {
 	etcd := strings.Fields(*etcdCmd)
 	version := strings.Fields(string(get(exec.Command(etcd[0], append(etcd[1:], "--version")...).Output())))[2]
-	return report{Machine: fmt.Sprintf("%d cores of %s, Linux %s, %s, etcd %s", runtime.NumCPU(), model, kernel, runtime.Version(), version)}
+	return report{Machine: fmt.Sprintf("%s, %s, %s, etcd %s", hardware(), kernel(), runtime.Version(), version)}
 }
 
-// write replaces what stands between the page's two marks.
-func (r report) write(dir string) {
-	const begin, end = "<!-- make bench -->\n", "<!-- end -->\n"
-	must(os.WriteFile(filepath.Join(dir, "evidence/bench.json"), append(get(json.MarshalIndent(r, "", " ")), '\n'), 0o644))
-	must(os.WriteFile(filepath.Join(dir, "evidence/bench.svg"), []byte(r.plot()), 0o644))
-	var table strings.Builder
-	fmt.Fprintf(&table, "On %s:\n\n| Measure | Ours | Baseline | Ratio (95%%) | Target |\n|---|---|---|---|---|\n", r.Machine)
+func (r report) write() {
+	lines := [][]string{{"Measure", "Ours", "Baseline", "Ratio (95%)", "Target"}}
+	var marks []mark
 	for _, row := range r.Rows {
-		fmt.Fprintf(&table, "| %s |\n", strings.Join(row.cells(), " | "))
-	}
-	path := filepath.Join(dir, "evidence.md")
-	before, rest, begins := strings.Cut(string(get(os.ReadFile(path))), begin)
-	_, after, ends := strings.Cut(rest, end)
-	if !begins || !ends {
-		panic(path + " has lost its marks")
-	}
-	must(os.WriteFile(path, []byte(before+begin+table.String()+end+after), 0o644))
-}
-
-// plot shows by what factor each ratio is better than its baseline, on a logarithmic axis.
-func (r report) plot() string {
-	const left, decade, pitch = 300.0, 110.0, 26
-	rows := slices.DeleteFunc(slices.Clone(r.Rows), func(r row) bool { return r.Baseline == "" })
-	x := func(factor float64) float64 { return left + decade*(1+math.Log10(factor)) }
-	var svg strings.Builder
-	bottom := pitch * (len(rows) + 1)
-	fmt.Fprintf(&svg, `<svg xmlns="http://www.w3.org/2000/svg" width="780" height="%d" font-family="sans-serif" font-size="12"><rect width="100%%" height="100%%" fill="white"/>`+"\n", bottom+44)
-	for _, factor := range []float64{0.1, 1, 10, 100, 1000} {
-		fmt.Fprintf(&svg, `<path d="M%.0f 10V%d" stroke="#ccc"/><text x="%[1]f" y="%[3]d" text-anchor="middle">%v</text>`+"\n", x(factor), bottom, bottom+14, factor)
-	}
-	for i, row := range rows {
-		j, y, target := row.judged(), pitch*(i+1), row.AtLeast
-		if target == 0 {
-			j, target = stats.Ratio{Mean: 1 / j.Mean, Low: 1 / j.High, High: 1 / j.Low}, 1/row.AtMost
+		if lines = append(lines, row.cells()); row.Baseline != "" {
+			marks = append(marks, row.mark())
 		}
-		fmt.Fprintf(&svg, `<text x="%.0f" y="%d" text-anchor="end">%s</text>`, left-10, y+4, html.EscapeString(row.Measure))
-		fmt.Fprintf(&svg, `<path d="M%.1f %dv16" stroke="#c33" stroke-width="2"/>`, x(target), y-8)
-		fmt.Fprintf(&svg, `<path d="M%.1f %dH%.1f" stroke="#036" stroke-width="2"/><circle cx="%.1f" cy="%[2]d" r="4" fill="#036"/>`+"\n", x(j.Low), y, x(j.High), x(j.Mean))
 	}
-	fmt.Fprintf(&svg, `<text x="%.0f" y="%d" text-anchor="middle">times better than the baseline, with its 95%% interval; the red mark is the target</text></svg>`+"\n", x(10), bottom+34)
-	return svg.String()
+	publish("bench", r, "On "+r.Machine+":\n\n"+table(lines), plot(marks, 0.1, 1, 10, 100, 1000))
 }

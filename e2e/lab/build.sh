@@ -6,7 +6,7 @@ HELM_VERSION=4.2.0
 KUBERNETES_PROGRAMS=(kube-apiserver kube-controller-manager kube-scheduler kube-proxy kubelet kubectl)
 GUEST_PACKAGES=linux-image-amd64,qemu-system-x86,kmod,udev,iproute2,iputils-ping,nftables,iptables,\
 conntrack,procps,util-linux,mount,e2fsprogs,xfsprogs,lvm2,thin-provisioning-tools,ktls-utils,\
-nvme-cli,rdma-core,ibverbs-utils,ibverbs-providers,\
+nvme-cli,rdma-core,ibverbs-utils,ibverbs-providers,fio,iperf3,\
 containerd,crun,containernetworking-plugins,etcd-server,pciutils,cxl,busybox-static,openssh-server
 
 # cached NAME INPUTS FUNCTION runs FUNCTION unless it has already finished with the same INPUTS.
