@@ -13,6 +13,9 @@ import (
 	"fabricbios.io/fabricbios/internal/stats"
 )
 
+// As deployed, the socket and the notes beside it are on a tmpfs.
+const agentSocket = "/run/agent.sock"
+
 // A node is the real daemons in --dev mode, with the link "uplink".
 type node struct {
 	dir             string
@@ -27,7 +30,7 @@ func (f *fabric) newNode(ctx context.Context) *node {
 	ip("link set far up")
 	flags := []string{"--dev", "--state-dir", n.dir, "--log-level", "error"}
 	n.provider = start(append([]string{filepath.Join(*binDir, "fabricbiosd")}, flags...)...)
-	n.agent = start(append([]string{filepath.Join(*binDir, "fabricbios-agent")}, flags...)...)
+	n.agent = start(append([]string{filepath.Join(*binDir, "fabricbios-agent"), "--socket", agentSocket}, flags...)...)
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
 	must(pace.Poll(ctx, 50*time.Millisecond, func() error { return n.cni("fabricbios-cni", "STATUS", "") }))
@@ -45,7 +48,7 @@ func (n *node) close() {
 // cni runs a plugin for a pod's namespace, with the same configuration for either.
 func (n *node) cni(plugin, command, pod string) error {
 	return callCNI(filepath.Join(*binDir, plugin), command, pod, fmt.Sprintf(`{"cniVersion": "1.1.0", "name": "bench", "type": "fabricbios", "master": "uplink", "agentSocket": %q,
-		"ipam": {"type": "host-local", "dataDir": %q, "subnet": "10.99.0.0/16"}}`, filepath.Join(n.dir, "agent.sock"), n.dir))
+		"ipam": {"type": "host-local", "dataDir": %q, "subnet": "10.99.0.0/16"}}`, agentSocket, n.dir))
 }
 
 func callCNI(plugin, command, pod, config string) error {

@@ -1,11 +1,13 @@
 package ledger
 
 import (
+	"bufio"
+	"bytes"
 	"encoding/binary"
 	"errors"
 	"hash/crc32"
+	"io"
 	"io/fs"
-	"iter"
 	"os"
 	"path/filepath"
 	"time"
@@ -29,6 +31,17 @@ type Record struct {
 	Prepared bool         `tlv:"5"`
 	Intent   []byte       `tlv:"6"`
 	Binding  wire.Binding `tlv:"7"`
+	// KeyedByTime is never set in a record of the database's version 1.
+	KeyedByTime bool `tlv:"8"`
+}
+
+// Key is the record's key in the database. In the order of time, the grants that share
+// a sync also share their pages, which halves its cost.
+func (r *Record) Key() []byte {
+	if !r.KeyedByTime {
+		return r.Lease.ID[:]
+	}
+	return append(binary.BigEndian.AppendUint64(nil, uint64(r.Lease.GrantedAt.UnixNano())), r.Lease.ID[:]...)
 }
 
 // Renewed returns the lease's deadline, given what the deadline file has for it. A
@@ -45,6 +58,8 @@ func (r *Record) Renewed(slot store.Instant) store.Instant {
 const (
 	fileName   = "ledger"
 	headerSize = 4 + 4 + len(wire.LeaseID{})
+	// maxEntry is more than a Record's TLVs can add up to.
+	maxEntry = 512 << 10
 )
 
 func encode(id wire.LeaseID, record []byte) []byte {
@@ -54,33 +69,40 @@ func encode(id wire.LeaseID, record []byte) []byte {
 	return b
 }
 
-// entries yields each entry whole, up to the first that is not: a write may be under way.
-func entries(data []byte) iter.Seq2[wire.LeaseID, []byte] {
-	return func(yield func(wire.LeaseID, []byte) bool) {
-		for len(data) >= headerSize {
-			size := headerSize + int(binary.BigEndian.Uint32(data[4:]))
-			if size > len(data) || binary.BigEndian.Uint32(data) != crc32.ChecksumIEEE(data[4:size]) {
-				return
-			}
-			if !yield(wire.LeaseID(data[8:]), data[:size]) {
-				return
-			}
-			data = data[size:]
+// scan passes on each entry whole, up to the first that is not: a write may be under way.
+// An entry is valid only during the call.
+func scan(file io.Reader, fn func(id wire.LeaseID, entry []byte)) error {
+	in := bufio.NewReaderSize(file, maxEntry)
+	for {
+		entry, err := in.Peek(headerSize)
+		if err == nil {
+			entry, err = in.Peek(headerSize + int(binary.BigEndian.Uint32(entry[4:])))
 		}
+		if errors.Is(err, io.EOF) || errors.Is(err, bufio.ErrBufferFull) {
+			return nil
+		}
+		if err != nil || binary.BigEndian.Uint32(entry) != crc32.ChecksumIEEE(entry[4:]) {
+			return err
+		}
+		fn(wire.LeaseID(entry[8:]), entry)
+		_, _ = in.Discard(len(entry)) // It is in the buffer.
 	}
 }
 
 // Read returns the marshalled Records in the ledger of a directory. It takes no lock.
 func Read(dir string) (map[wire.LeaseID][]byte, error) {
-	data, err := os.ReadFile(filepath.Join(dir, fileName))
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+	records := map[wire.LeaseID][]byte{}
+	file, err := os.Open(filepath.Join(dir, fileName))
+	if errors.Is(err, fs.ErrNotExist) {
+		return records, nil
+	}
+	if err != nil {
 		return nil, err
 	}
-	records := map[wire.LeaseID][]byte{}
-	for id, entry := range entries(data) {
-		if records[id] = entry[headerSize:]; len(entry) == headerSize {
+	defer file.Close()
+	return records, scan(file, func(id wire.LeaseID, entry []byte) {
+		if records[id] = bytes.Clone(entry[headerSize:]); len(entry) == headerSize {
 			delete(records, id)
 		}
-	}
-	return records, nil
+	})
 }

@@ -34,17 +34,12 @@ func Open(dir string) (*Ledger, error) {
 	if err := os.MkdirAll(filepath.Join(dir, claimDir), 0o700); err != nil {
 		return nil, err
 	}
-	path := filepath.Join(dir, fileName)
-	file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600)
+	file, err := os.OpenFile(filepath.Join(dir, fileName), os.O_RDWR|os.O_CREATE, 0o600)
 	if err != nil {
 		return nil, err
 	}
 	l := &Ledger{dir: dir, file: file, spans: map[wire.LeaseID]span{}}
-	data, err := os.ReadFile(path)
-	for id, entry := range entries(data) {
-		l.note(id, len(entry))
-	}
-	if err == nil {
+	if err = scan(file, func(id wire.LeaseID, entry []byte) { l.note(id, len(entry)) }); err == nil {
 		err = file.Truncate(l.size) // Or whole entries behind a damaged one could come back.
 	}
 	if err != nil {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/hex"
 	"errors"
+	"strings"
 	"time"
 
 	"fabricbios.io/fabricbios/internal/ledger"
@@ -79,8 +80,12 @@ func (w *world) others(f *facts) (n uint64) {
 // give binds a lease. The caller holds mu.
 func (k kernel) give(f *facts) {
 	var stored ledger.Record
-	err := wire.Unmarshal(k.provider.data["leases"][string(f.ID[:])], &stored)
-	k.require(err == nil && string(stored.Intent) == "intent", "the intent is on disk before the kernel is touched", short(f.ID))
+	for key, value := range k.provider.data["leases"] {
+		if strings.HasSuffix(key, string(f.ID[:])) {
+			k.require(stored.Lease.State == 0 && wire.Unmarshal(value, &stored) == nil, "a lease has one record", short(f.ID))
+		}
+	}
+	k.require(string(stored.Intent) == "intent", "the intent is on disk before the kernel is touched", short(f.ID))
 	k.require(k.others(f) < capacity[f.Resource], "never two holders, and no grant before a verified teardown", short(f.ID), f.Resource)
 	k.require(!f.cutOff || f.forgotten, "no access after a confirmed cut-off", short(f.ID))
 	f.bound, f.access, f.endingIn = true, true, nil

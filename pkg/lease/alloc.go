@@ -16,12 +16,12 @@ func (t *Table) Alloc(ctx context.Context, token wire.Token, params wire.Params)
 	if err != nil {
 		return wire.AllocReply{}, err
 	}
-	if err := t.await(ctx, e.bound); err != nil {
+	if err := t.await(ctx, e.bound.reached()); err != nil {
 		return wire.AllocReply{}, err
 	}
 	if e.bindErr != nil {
 		// Wait for the undo, so that the caller's next attempt does not meet this one.
-		return wire.AllocReply{}, errors.Join(e.bindErr, t.await(ctx, e.settled))
+		return wire.AllocReply{}, errors.Join(e.bindErr, t.await(ctx, e.settled.reached()))
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -76,7 +76,7 @@ func (t *Table) enter(token wire.Token, resource wire.Resource, state wire.State
 			ID: token.ID, Type: resource.Type, Resource: resource.ID, Holder: token.Holder,
 			Terms: token.Terms, State: state, GrantedAt: now.Wall,
 		},
-		Asked: token.Resource, TokenExpiry: token.NotAfter,
+		Asked: token.Resource, TokenExpiry: token.NotAfter, KeyedByTime: true,
 	})
 	if token.Pod.UID != "" { // A probe has none.
 		e.Lease.Pods = []wire.Pod{token.Pod}
@@ -89,7 +89,7 @@ func (t *Table) enter(token wire.Token, resource wire.Resource, state wire.State
 // grant takes a lease from BINDING to ACTIVE, or hands it to teardown. It goes on
 // when its caller gives up, so that a retry finds the outcome.
 func (t *Table) grant(e *entry, transport Transport, params wire.Params) {
-	defer close(e.bound)
+	defer e.bound.reach()
 	err := t.prepare(e, transport, params)
 	if err == nil {
 		err = t.bind(e, transport, params)

@@ -24,7 +24,7 @@ func (t *Table) Free(ctx context.Context, holder string, id wire.LeaseID, lost b
 	if err != nil {
 		return err
 	}
-	return t.await(ctx, e.settled)
+	return t.await(ctx, e.settled.reached())
 }
 
 // Spend makes sure that a verified token grants nothing from now on, even if the
@@ -43,11 +43,11 @@ func (t *Table) Spend(ctx context.Context, token wire.Token) error {
 	e.Lease.Reason, e.Lease.EndedAt = wire.ReasonFailed, e.Lease.GrantedAt
 	t.spawn(func() {
 		if t.insist(e, func() error { return t.saveSpent(e) }) {
-			close(e.settled)
+			e.settled.reach()
 		}
 	})
 	t.mu.Unlock()
-	return t.await(ctx, e.settled)
+	return t.await(ctx, e.settled.reached())
 }
 
 func (t *Table) saveSpent(e *entry) error {
@@ -82,7 +82,7 @@ func (t *Table) Revoke(ctx context.Context, id wire.LeaseID, actor, note string)
 	if late {
 		t.log(revoked)
 	}
-	if err := t.await(ctx, e.settled); err != nil {
+	if err := t.await(ctx, e.settled.reached()); err != nil {
 		return wire.Lease{}, err
 	}
 	if err := wait(); err != nil {

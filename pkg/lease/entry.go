@@ -22,10 +22,9 @@ type record = ledger.Record
 type entry struct {
 	record
 
-	turn    chan struct{} // held during a transport call
-	bound   chan struct{} // closed when the grant has succeeded or failed
+	bound   milestone // the grant has succeeded or failed
 	bindErr error
-	settled chan struct{} // closed when ENDED or the fence is on disk
+	settled milestone // ENDED or the fence is on disk
 
 	// These are the calls that have not returned, even if they were abandoned.
 	binding bool
@@ -35,12 +34,7 @@ type entry struct {
 	position int           // in Table.timers, or -1
 }
 
-func newEntry(r record) *entry {
-	return &entry{
-		record: r, position: -1,
-		turn: make(chan struct{}, 1), bound: make(chan struct{}), settled: make(chan struct{}),
-	}
-}
+func newEntry(r record) *entry { return &entry{record: r, position: -1} }
 
 func (e *entry) cutOffAt() store.Instant { return e.Deadline.Add(e.Lease.Terms.Grace) }
 
@@ -95,7 +89,7 @@ func (t *Table) save(r record) (wait func() error) {
 	if err != nil {
 		return func() error { return err }
 	}
-	return t.cfg.Store.Submit(store.Change{Bucket: leaseBucket, Key: r.Lease.ID[:], Value: value})
+	return t.cfg.Store.Submit(store.Change{Bucket: leaseBucket, Key: r.Key(), Value: value})
 }
 
 // event describes something that is happening to a lease now. The caller holds mu.

@@ -77,7 +77,7 @@ func (t *Table) withdraw(e *entry) (reaped bool, _ error) {
 	if t.cfg.Ledger == nil {
 		return false, nil
 	}
-	<-e.bound // Until then, its grant may put it back.
+	<-e.bound.reached() // Until then, its grant may put it back.
 	if err := t.cfg.Ledger.Set(e.Lease.ID, nil); err != nil {
 		return false, err
 	}

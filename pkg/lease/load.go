@@ -69,7 +69,7 @@ func inOrder[V any](m map[wire.LeaseID]V) []wire.LeaseID {
 
 func (t *Table) reenter(r record) *entry {
 	e := newEntry(r)
-	close(e.bound)
+	e.bound.reach()
 	t.add(e)
 	return e
 }

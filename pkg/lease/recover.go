@@ -39,7 +39,7 @@ func (t *Table) recover() error {
 // resume does all that needs no word from the kernel. The caller holds mu.
 func (t *Table) resume(e *entry, reaped bool) {
 	if e.Lease.State == wire.StateEnded {
-		close(e.settled)
+		e.settled.reach()
 		t.scheduleForgetting(e)
 		return
 	}
@@ -66,7 +66,7 @@ func (t *Table) resume(e *entry, reaped bool) {
 
 // refence isolates a fenced resource again, since a reboot undoes what Fence did.
 func (t *Table) refence(e *entry) {
-	defer close(e.settled)
+	defer e.settled.reach()
 	t.isolate(e)
 }
 

@@ -76,7 +76,7 @@ func (t *Table) behindFence(resource wire.ResourceID, asFault bool) (behind []*e
 
 func (t *Table) tearDownAgain(e *entry) error {
 	// Until the lease settles, Fence may still be running and would undo the remediation.
-	if err := t.await(t.ctx, e.settled); err != nil {
+	if err := t.await(t.ctx, e.settled.reached()); err != nil {
 		return err
 	}
 	_, err := call(t, e, func(ctx context.Context, l Lease) (struct{}, error) {

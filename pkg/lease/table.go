@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"fabricbios.io/fabricbios/internal/keylock"
 	"fabricbios.io/fabricbios/internal/pace"
 	"fabricbios.io/fabricbios/pkg/audit"
 	"fabricbios.io/fabricbios/pkg/store"
@@ -74,6 +75,7 @@ type Table struct {
 	cancel    context.CancelFunc
 	work      sync.WaitGroup
 	teardowns map[wire.Kind]chan struct{}
+	turns     keylock.Locks // a lease's is held during a transport call
 	wake      pace.Wakeup
 
 	mu       sync.Mutex
@@ -156,9 +158,9 @@ func (t *Table) spawn(fn func()) {
 }
 
 // await waits for one of an entry's milestones.
-func (t *Table) await(ctx context.Context, milestone <-chan struct{}) error {
+func (t *Table) await(ctx context.Context, event <-chan struct{}) error {
 	select {
-	case <-milestone:
+	case <-event:
 		return nil
 	case <-ctx.Done():
 		return wire.Errorf(wire.Unavailable, "still in progress: %w", ctx.Err())

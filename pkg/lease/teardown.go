@@ -46,7 +46,7 @@ func (t *Table) finish(e *entry, logStart func()) {
 	}
 	started.Wait()
 	t.log(done)
-	close(e.settled)
+	e.settled.reach()
 }
 
 // insist repeats a write that a lease's end needs, and reports false if the table closes first.
@@ -151,7 +151,7 @@ func (t *Table) isolate(e *entry) (cutOff bool) {
 }
 
 func (t *Table) saveFence(e *entry) error {
-	<-e.bound
+	<-e.bound.reached()
 	t.mu.Lock()
 	return t.saveAndPublish(e)
 }

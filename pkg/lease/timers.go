@@ -54,7 +54,7 @@ func (t *Table) fireNext() (sleep time.Duration) {
 	default:
 		t.unschedule(e)
 		t.forget(e)
-		t.cfg.Store.Submit(store.Change{Bucket: leaseBucket, Key: e.Lease.ID[:]})
+		t.cfg.Store.Submit(store.Change{Bucket: leaseBucket, Key: e.Key()})
 	}
 	return 0
 }

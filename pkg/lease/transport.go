@@ -115,10 +115,8 @@ func within[T any](ctx context.Context, limit time.Duration, fn func(context.Con
 // call runs one transport call for a lease, after any earlier one has really returned.
 func call[T any](t *Table, e *entry, fn func(context.Context, Lease) (T, error)) (T, error) {
 	return within(t.ctx, t.cfg.StepTimeout, func(ctx context.Context) (zero T, _ error) {
-		select {
-		case e.turn <- struct{}{}:
-			defer func() { <-e.turn }()
-		case <-ctx.Done():
+		if unlock, err := t.turns.Lock(ctx, string(e.Lease.ID[:])); err == nil {
+			defer unlock()
 		}
 		if ctx.Err() != nil {
 			return zero, context.Cause(ctx)

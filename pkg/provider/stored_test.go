@@ -32,12 +32,16 @@ func (stoppedClock) Write(audit.Record) error { return nil }
 
 type intact struct{ *leasetest.Transport }
 
+func (intact) Resolve(id wire.ResourceID) ([]wire.Resource, error) {
+	return []wire.Resource{{ID: id}}, nil
+}
+func (intact) Teardown(context.Context, lease.Lease) error                   { return nil }
 func (intact) Recover(context.Context, []lease.Lease) map[wire.LeaseID]error { return nil }
 
-func TestAStoredProviderOpens(t *testing.T) {
-	dir := leasetest.Stored(t)
-	db, dbErr := store.Open(filepath.Join(dir, "leases.db"))
-	deadlines, err := store.OpenDeadlines(filepath.Join(dir, "deadlines"))
+func withStored(t *testing.T, path string, use func(*lease.Table, *store.DB)) {
+	t.Helper()
+	db, dbErr := store.Open(path)
+	deadlines, err := store.OpenDeadlines(filepath.Join(leasetest.Stored(t), "deadlines"))
 	check.OK(t, errors.Join(dbErr, err))
 	defer db.Close()
 	defer deadlines.Close()
@@ -49,7 +53,37 @@ func TestAStoredProviderOpens(t *testing.T) {
 	table, err := lease.Open(lease.Config{Transports: transports, Store: db, Deadlines: deadlines, Clock: stoppedClock{}, Audit: stoppedClock{}, Log: check.Log(t)})
 	check.OK(t, err)
 	defer table.Close()
+	use(table, db)
+}
 
+func TestAStoredProviderOpens(t *testing.T) {
+	for _, name := range []string{"leases.db", "leases-2.db"} {
+		withStored(t, filepath.Join(leasetest.Stored(t), name), func(table *lease.Table, _ *store.DB) { wantStored(t, table) })
+	}
+}
+
+func TestADatabaseOfVersion1GoesOnAsVersion2(t *testing.T) {
+	values := func(db *store.DB, bucket string) (all []string) {
+		check.OK(t, db.Each(bucket, func(value []byte) error { all = append(all, string(value)); return nil }))
+		return all
+	}
+	path := filepath.Join(leasetest.Stored(t), "leases.db")
+	var records int
+	withStored(t, path, func(table *lease.Table, db *store.DB) {
+		records = len(values(db, "leases"))
+		old := table.Leases()[0]
+		check.OK(t, table.Free(t.Context(), old.Holder, old.ID, false))
+		_, err := table.Alloc(t.Context(), wire.Token{ID: wire.NewLeaseID(), Holder: old.Holder, Resource: old.Resource, Pod: old.Pods[0], Terms: old.Terms}, wire.Params{})
+		check.OK(t, err)
+	})
+	withStored(t, path, func(table *lease.Table, db *store.DB) {
+		wantStored(t, table)
+		check.Equal(t, []any{values(db, "meta"), len(values(db, "leases"))}, []any{[]string{"2"}, records + 1})
+	})
+}
+
+func wantStored(t *testing.T, table *lease.Table) {
+	t.Helper()
 	var held []string
 	for _, l := range table.Leases() {
 		check.Equal(t, []any{l.State, l.Holder, len(l.Pods), l.Terms.TTL.String()}, []any{wire.StateActive, "n1", 1, "1m0s"})

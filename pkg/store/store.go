@@ -17,9 +17,13 @@ import (
 )
 
 const (
-	version    = "1"
+	// Version 2 has all that 1 had. A build that reads only 1 would store a second record for its leases.
+	version, oldVersion = "2", "1"
+
 	metaBucket = "meta"
 	versionKey = "version"
+	// fill suits keys that mostly ascend, and leaves room for records to grow.
+	fill = 0.8
 )
 
 // A Change sets a key, or deletes it if Value is nil.
@@ -57,15 +61,18 @@ func Open(path string) (*DB, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open %s: %w", path, err)
 	}
-	if err := errors.Join(checkVersion(b), atomicfile.SyncDir(filepath.Dir(path))); err != nil {
+	old, err := checkVersion(b)
+	if err := errors.Join(err, atomicfile.SyncDir(filepath.Dir(path))); err != nil {
 		return nil, errors.Join(fmt.Errorf("open %s: %w", path, err), b.Close())
 	}
 	db := &DB{bolt: b, wake: pace.NewWakeup(), stopped: make(chan struct{})}
-	go db.write()
+	go db.write(old)
 	return db, nil
 }
 
-func checkVersion(db *bolt.DB) error {
+var setVersion = Change{metaBucket, []byte(versionKey), []byte(version)}
+
+func checkVersion(db *bolt.DB) (old bool, _ error) {
 	var found string
 	err := db.View(func(tx *bolt.Tx) error {
 		if meta := tx.Bucket([]byte(metaBucket)); meta != nil {
@@ -74,13 +81,13 @@ func checkVersion(db *bolt.DB) error {
 		return nil
 	})
 	switch {
-	case err != nil || found == version:
-		return err
+	case err != nil || found == version || found == oldVersion:
+		return found == oldVersion, err
 	case found != "":
-		return fmt.Errorf("its format is version %q and this build reads %q; run the release that wrote it", found, version)
+		return false, fmt.Errorf("its format is version %q and this build reads %q; run the release that wrote it", found, version)
 	}
-	first := batch{changes: []Change{{metaBucket, []byte(versionKey), []byte(version)}}}
-	return db.Update(first.apply)
+	first := batch{changes: []Change{setVersion}}
+	return false, db.Update(first.apply)
 }
 
 // Submit queues changes to be applied together, without blocking, so a caller can
@@ -103,17 +110,23 @@ func (db *DB) Submit(changes ...Change) (wait func() error) {
 	}
 }
 
-func (db *DB) write() {
+// write raises the version of an old database along with its first change.
+func (db *DB) write(old bool) {
 	defer close(db.stopped)
 	for range db.wake {
 		db.mu.Lock()
 		b := db.next
 		db.next = nil
 		db.mu.Unlock()
-		if b != nil {
-			b.err = db.bolt.Update(b.apply)
-			close(b.done)
+		if b == nil {
+			continue
 		}
+		if old {
+			b.changes = append([]Change{setVersion}, b.changes...)
+		}
+		b.err = db.bolt.Update(b.apply)
+		old = old && b.err != nil
+		close(b.done)
 	}
 }
 
@@ -125,6 +138,7 @@ func (b *batch) apply(tx *bolt.Tx) error {
 		case c.Value == nil:
 			err = bucket.Delete(c.Key)
 		default:
+			bucket.FillPercent = fill
 			err = bucket.Put(c.Key, c.Value)
 		}
 		if err != nil {

@@ -40,11 +40,11 @@ func TestAStoreThatCannotBeReadIsRefusedAndLeftAlone(t *testing.T) {
 	newer, garbage := filepath.Join(t.TempDir(), "db"), filepath.Join(t.TempDir(), "db")
 	db, err := store.Open(newer)
 	check.OK(t, err)
-	check.OK(t, db.Submit(set("meta", "version", "2"))())
+	check.OK(t, db.Submit(set("meta", "version", "3"))())
 	check.OK(t, db.Close())
 	check.OK(t, os.WriteFile(garbage, make([]byte, 1<<16), 0o600))
 
-	for path, want := range map[string]string{newer: `version "2"`, garbage: "invalid database"} {
+	for path, want := range map[string]string{newer: `version "3"`, garbage: "invalid database"} {
 		before, err := os.ReadFile(path)
 		check.OK(t, err)
 		_, err = store.Open(path)
