@@ -19,7 +19,7 @@ const carrierTime, carrierPoll = time.Second, 10 * time.Millisecond
 // announce tells the neighbours of a link's addresses, which another pod may just have had.
 // The kernel does so again whenever the link comes up or changes its MAC.
 func announce(name string, ips []*current.IPConfig) error {
-	_ = host.WriteAttr("1", "/proc/sys/net/ipv4/conf", name, "arp_notify") // Either family may be absent.
+	notifies := host.WriteAttr("1", "/proc/sys/net/ipv4/conf", name, "arp_notify") == nil // Either family may be absent.
 	_ = host.WriteAttr("1", "/proc/sys/net/ipv6/conf", name, "ndisc_notify")
 	link, err := netlink.LinkByName(name)
 	for waited := time.Duration(0); err == nil && link.Attrs().RawFlags&unix.IFF_RUNNING == 0 && waited < carrierTime; waited += carrierPoll {
@@ -29,11 +29,14 @@ func announce(name string, ips []*current.IPConfig) error {
 	if err != nil {
 		return err
 	}
+	// Closing a packet socket waits for RCU, which would be half of an ADD's time. Setting the MAC that
+	// a macvlan already has makes the kernel send the ARP instead. A VF's driver might take that for a change.
+	sent := notifies && link.Type() == "macvlan" && netlink.LinkSetHardwareAddr(link, link.Attrs().HardwareAddr) == nil
 	for _, ip := range ips {
-		if v4 := ip.Address.IP.To4(); v4 != nil {
-			err = errors.Join(err, sendARP(link.Attrs(), v4))
-		} else {
+		if v4 := ip.Address.IP.To4(); v4 == nil {
 			err = errors.Join(err, sendAdvertisement(link.Attrs(), ip.Address.IP))
+		} else if !sent {
+			err = errors.Join(err, sendARP(link.Attrs(), v4))
 		}
 	}
 	return err
