@@ -63,6 +63,7 @@ linters:
           allow:
             - $gostd
             - golang.org/x/sync
+            - fabricbios.io/fabricbios/internal/keylock
             - fabricbios.io/fabricbios/internal/ledger
             - fabricbios.io/fabricbios/internal/pace
             - fabricbios.io/fabricbios/pkg/audit
@@ -101,7 +102,7 @@ linters:
           files: ["**/pkg/**", "**/plugins/**", "**/internal/**"]
           deny: [{pkg: fabricbios.io/fabricbios/plugins}]
         no-doubles:
-          files: [$all, "!**/internal/fabrictest/*"]
+          files: [$all, "!**/internal/fabrictest/*", "!**/internal/leasetest/*"]
           deny:
             - {pkg: fabricbios.io/fabricbios/internal/check}
             - {pkg: fabricbios.io/fabricbios/internal/fabrictest}

@@ -31,15 +31,15 @@ func servePeer(context.Context) {
 }
 
 // Shell runs a script.
-func (*Peer) Shell(script string, out *[]byte) error {
+func (*Peer) Shell(script string, out *[]byte) error { //nolint:unparam // net/rpc sets the signature.
 	*out = shell(script)
 	return nil
 }
 
 func (h *holder) there(script string) { must(h.peer.Call("Peer.Shell", script, new([]byte))) }
 
-// Busy is busy.
-func (*Peer) Busy(_ int, milliseconds *float64) error {
+// Busy tells how long this node's cores have been busy.
+func (*Peer) Busy(_ int, milliseconds *float64) error { //nolint:unparam // net/rpc sets the signature.
 	*milliseconds = busy()
 	return nil
 }

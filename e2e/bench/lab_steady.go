@@ -77,7 +77,7 @@ func (h *holder) steady(ctx context.Context, t transport) steady {
 				}
 				trials[arm] = h.try(l.path)
 			}()
-			l.path.close()
+			l.close()
 			l.revoke(ctx)
 		}
 		s.Throughput.add(trials[leased].mebibytes, trials[baseline].mebibytes)

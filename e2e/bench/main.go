@@ -51,6 +51,9 @@ var labRoles = map[string]func(context.Context){"lab": driveLab, "lab-holder": m
 func main() {
 	flag.Parse()
 	log.SetFlags(0)
+	if *rounds < 2 {
+		log.Fatalf("--rounds is %d; an interval needs 2 or more", *rounds)
+	}
 	must(os.Setenv("QUIC_GO_DISABLE_RECEIVE_BUFFER_WARNING", "true"))
 	ctx := context.Background()
 	if child, ok := children[flag.Arg(0)]; ok {
@@ -60,9 +63,6 @@ func main() {
 		}
 		child(ctx, openFabric(*workDir), flag.Args()[1:])
 		return
-	}
-	if *rounds < 2 {
-		log.Fatalf("--rounds is %d; an interval needs 2 or more", *rounds)
 	}
 	if role, ok := labRoles[flag.Arg(0)]; ok {
 		role(ctx)

@@ -93,12 +93,12 @@ func (m *machine) wantAfter(d time.Duration, id wire.LeaseID, bound bool) {
 	check.Equal(m.t, m.kernel.Bound(id), bound)
 }
 
-func (m *machine) wantState(id wire.LeaseID, state wire.State) {
+func (m *machine) wantExpired(id wire.LeaseID) {
 	m.t.Helper()
 	synctest.Wait()
 	l, err := m.table.Lease(id)
 	check.OK(m.t, err)
-	check.Equal(m.t, []any{l.State, l.Reason}, []any{state, wire.ReasonExpired})
+	check.Equal(m.t, []any{l.State, l.Reason}, []any{wire.StateEnded, wire.ReasonExpired})
 }
 
 func TestItCutsOffAtTheMarginAfterTheLastRenewal(t *testing.T) {
@@ -113,7 +113,7 @@ func TestItCutsOffAtTheMarginAfterTheLastRenewal(t *testing.T) {
 		m.wantAfter(time.Second, id, false)
 
 		m.start()
-		m.wantState(id, wire.StateEnded)
+		m.wantExpired(id)
 		m.wantAfter(ttl, m.grant("vf/a"), true)
 		claims, err := os.ReadDir(filepath.Join(m.dir, "reaped"))
 		check.Equal(t, []any{len(claims), err}, []any{0, nil})
@@ -135,7 +135,7 @@ func TestAResourceStaysHeldWhileTheReaperIsAtWorkOnIt(t *testing.T) {
 		check.Is(t, err, wire.Held)
 		close(stuck)
 		time.Sleep(2 * time.Second)
-		m.wantState(id, wire.StateEnded)
+		m.wantExpired(id)
 		check.Equal(t, teardowns.Load(), 2)
 	})
 }
@@ -152,10 +152,10 @@ func TestAProviderAgreesWithTheReaperWhateverItsClockSays(t *testing.T) {
 		m.kill()
 		claim(before)
 		m.start()
-		m.wantState(before, wire.StateEnded)
+		m.wantExpired(before)
 		claim(while)
 		time.Sleep(time.Second)
-		m.wantState(while, wire.StateEnded)
+		m.wantExpired(while)
 	})
 }
 

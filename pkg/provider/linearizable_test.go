@@ -102,7 +102,7 @@ type history struct {
 	latest step
 }
 
-func (h *history) record(verb string, s step, request func() error) wire.Status {
+func (h *history) record(verb string, s step, request func() error) (succeeded bool) {
 	called := time.Since(h.start)
 	status := wire.StatusOf(request())
 	op := porcupine.Operation{Call: int64(called), Return: int64(time.Since(h.start)), Input: step{verb, s.lease, s.pod}, Output: status}
@@ -112,7 +112,7 @@ func (h *history) record(verb string, s step, request func() error) wire.Status 
 		op.Input = step{"vacate", s.lease, s.pod}
 		h.ops = append(h.ops, op)
 	}
-	return status
+	return status == wire.OK
 }
 
 func (h *history) hold(s scene, name string, agent fabrictest.Member, round int) {
@@ -120,12 +120,12 @@ func (h *history) hold(s scene, name string, agent fabrictest.Member, round int)
 	id, request := s.token(s.controller, func(t *wire.Token) { t.Holder, t.Resource, t.Pod.UID = name, fabrictest.Volume, pod })
 	own := step{lease: id, pod: pod}
 	alloc := func() error { return call(s, agent, wire.LeaseAlloc, request) }
-	if h.record("alloc", own, func() error {
+	if !h.record("alloc", own, func() error {
 		h.mu.Lock()
 		h.latest = own
 		h.mu.Unlock()
 		return alloc()
-	}) != wire.OK {
+	}) {
 		return
 	}
 	for range rand.N(4) {
