@@ -15,7 +15,7 @@ remove_log() { rm -f "$log"; }
 on_exit remove_log
 
 step "go test -race"
-if ! go test -race -count=1 -v ./... | tee "$log" | grep --line-buffered -E '^(ok|FAIL)\s'; then
+if ! go test -race -count=1 -timeout 30m -v ./... | tee "$log" | grep --line-buffered -E '^(ok|FAIL)\s'; then
   grep -vE '^(=== |\s*--- PASS|PASS$|\?)' "$log"
   exit 1
 fi

@@ -21,7 +21,7 @@ func (t *Table) Alloc(ctx context.Context, token wire.Token, params wire.Params)
 	}
 	if e.bindErr != nil {
 		// Wait for the undo, so that the caller's next attempt does not meet this one.
-		return wire.AllocReply{}, errors.Join(e.bindErr, t.await(ctx, e.settled.reached()))
+		return wire.AllocReply{}, errors.Join(e.bindErr, t.await(ctx, e.undone.reached()))
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -24,6 +24,7 @@ type entry struct {
 
 	bound   milestone // the grant has succeeded or failed
 	bindErr error
+	undone  milestone // the end is settled, or has met a disk that refuses it
 	settled milestone // ENDED or the fence is on disk
 
 	// These are the calls that have not returned, even if they were abandoned.

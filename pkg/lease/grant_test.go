@@ -118,6 +118,7 @@ func TestTheKernelIsNotTouchedBeforeTheIntentIsOnDisk(t *testing.T) {
 		defer cancel()
 		_, err := r.Alloc(ctx, tok, wire.Params{})
 		check.Is(t, err, errBroken)
+		check.OK(t, ctx.Err()) // The refusal did not wait for a disk that takes nothing.
 	})
 }
 

@@ -17,7 +17,7 @@ func (m *milestone) reached() <-chan struct{} {
 }
 
 func (m *milestone) reach() {
-	if c := m.c.Swap(passed); c != nil {
+	if c := m.c.Swap(passed); c != nil && c != passed {
 		close(*c)
 	}
 }

@@ -47,12 +47,14 @@ func (t *Table) finish(e *entry, logStart func()) {
 	started.Wait()
 	t.log(done)
 	e.settled.reach()
+	e.undone.reach()
 }
 
 // insist repeats a write that a lease's end needs, and reports false if the table closes first.
 func (t *Table) insist(e *entry, write func() error) bool {
 	for err := write(); err != nil; err = write() {
 		t.cfg.Log.Error("cannot store the end of a lease; its resource stays held", "lease", e.Lease.ID, "err", err)
+		e.undone.reach()
 		if !pace.Sleep(t.ctx, storeRetry) {
 			return false
 		}
