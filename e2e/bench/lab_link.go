@@ -103,17 +103,20 @@ func iperf3(span time.Duration) float64 {
 
 // controlTraffic has the deployed agent hold a macvlan, and counts what it sends to the provider.
 func controlTraffic() (packets [2]int) {
-	const plugin, config = "/opt/cni/bin/fabricbios", `{"cniVersion": "1.1.0", "name": "bench", "type": "fabricbios", "master": "eth1", "leaseTTL": "9s",
+	const plugin, config = "/opt/cni/bin/fabricbios", `{"cniVersion": "1.0.0", "name": "bench", "type": "fabricbios", "master": "eth1", "leaseTTL": "9s",
 		"ipam": {"type": "static", "addresses": [{"address": "` + podAddress + `"}]}}`
 	ip("netns add " + sandbox)
 	defer ip("netns del " + sandbox)
 	must(callCNI(plugin, "ADD", sandbox, config))
 	for i, work := range []func(time.Duration){time.Sleep, func(span time.Duration) { iperf3(span) }} {
 		time.Sleep(3 * time.Second) // For the grant's last acknowledgements.
-		shell("nft 'add table inet bench; add chain inet bench out { type filter hook output priority 0; }; add rule inet bench out ip daddr 10.77.0.11 udp dport 7411 counter'")
+		shell("nft 'add table inet bench; add chain inet bench out { type filter hook output priority 0; }; add rule inet bench out ip daddr 127.0.0.1 udp dport 7411 counter'")
 		work(controlSpan)
 		packets[i] = get(strconv.Atoi(string(shell(`nft list table inet bench | sed -n 's/.*packets \([0-9]*\).*/\1/p'; nft delete table inet bench`))))
 	}
 	must(callCNI(plugin, "DEL", sandbox, config))
+	if packets[0] == 0 {
+		panic("the counter has missed the renewals")
+	}
 	return packets
 }

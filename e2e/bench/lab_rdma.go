@@ -15,7 +15,7 @@ const regionSize, smallIO, largeIO = 4 << 20, 4 << 10, 64 << 10
 
 func rdmaPort() rdma.Port {
 	ports := rdma.Ports{Sysfs: "/sys"}
-	return ports.Toward(get(ports.List())[0], netip.MustParseAddr(farHost))
+	return ports.Toward(get(ports.List())[0], netip.MustParseAddr("::ffff:"+farHost))
 }
 
 type region struct {

@@ -53,7 +53,7 @@ func (n *node) cni(plugin, command, pod string) error {
 
 func callCNI(plugin, command, pod, config string) error {
 	cmd := exec.Command(plugin)
-	cmd.Env = []string{"CNI_COMMAND=" + command, "CNI_CONTAINERID=" + pod, "CNI_NETNS=/run/netns/" + pod, "CNI_IFNAME=net1", "CNI_PATH=" + filepath.Dir(plugin)}
+	cmd.Env = []string{"CNI_COMMAND=" + command, "CNI_CONTAINERID=" + pod, "CNI_NETNS=/var/run/netns/" + pod, "CNI_IFNAME=net1", "CNI_PATH=" + filepath.Dir(plugin)}
 	cmd.Stdin = strings.NewReader(config)
 	if out, err := cmd.Output(); err != nil {
 		return fmt.Errorf("%s %s: %w: %s", plugin, command, err, out)
