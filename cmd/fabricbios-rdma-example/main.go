@@ -7,6 +7,7 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"flag"
 	"fmt"
 	"os"
 	"os/signal"
@@ -14,11 +15,19 @@ import (
 	"syscall"
 	"time"
 
+	"fabricbios.io/fabricbios/internal/version"
 	"fabricbios.io/fabricbios/pkg/rdmaclient"
 )
 
 func main() {
-	if err := run(); err != nil {
+	showVersion := flag.Bool("version", false, "print the version")
+	flag.Usage = func() {
+		fmt.Fprintln(os.Stderr, "Write to this pod's leased RDMA region and read it back, once a second.")
+		flag.PrintDefaults()
+	}
+	if flag.Parse(); *showVersion {
+		fmt.Println("fabricbios-rdma-example version", version.String())
+	} else if err := run(); err != nil {
 		fmt.Fprintln(os.Stderr, "fabricbios-rdma-example:", err)
 		os.Exit(1)
 	}
