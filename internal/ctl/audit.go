@@ -81,8 +81,10 @@ func (f *fabric) audit(ctx context.Context, s search) error {
 		switch {
 		case len(r.Leases) == 1:
 			lease = r.Leases[0].String()
-		case r.Lease == wire.LeaseID{}:
+		case len(r.Leases) > 1:
 			lease = fmt.Sprintf("%d leases", len(r.Leases))
+		case r.Lease == wire.LeaseID{}:
+			lease = ""
 		}
 		rows = append(rows, []string{timestamp(r.Time), r.Provider, string(r.Event), lease, string(r.Resource), r.Holder, podList(r.Pods), r.Actor, r.Detail})
 	}
