@@ -9,7 +9,7 @@ bin=$1 tree=${FABRICBIOS_LAB_DIR:-/var/cache/fabricbios-lab}/tree
 cd "$REPO"
 
 need ip:iproute2 unshare:util-linux
-go build -o "$bin/" ./e2e/bench github.com/containernetworking/plugins/plugins/ipam/host-local
+go build -o "$bin/" ./e2e/bench/... github.com/containernetworking/plugins/plugins/ipam/host-local
 # Static and stripped, as its releases and our plugin are.
 CGO_ENABLED=0 go build -ldflags '-s -w' -o "$bin/" github.com/containernetworking/plugins/plugins/main/macvlan
 

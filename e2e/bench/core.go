@@ -58,7 +58,7 @@ func renewal(ctx context.Context, f *fabric) []row {
 	for range *rounds {
 		s := f.newSite(f.scratch(), 1)
 		ids, _ := s.grant(ctx, 1, time.Hour)
-		conn := get(quic.DialAddr(ctx, s.echo, &tls.Config{InsecureSkipVerify: true, NextProtos: []string{echoProtocol}}, nil))
+		conn := get(quic.DialAddr(ctx, s.echo, &tls.Config{InsecureSkipVerify: true, NextProtos: []string{"echo"}}, nil))
 		var ours, bare []time.Duration
 		for range 5000 {
 			ours = append(ours, timeOf(func() { s.renew(ctx, 0, ids[0]) }))

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"time"
@@ -17,6 +18,9 @@ import (
 
 // Both sides have this many callers, on this many connections.
 const callers, connections = 64, 8
+
+// The teardown of a lease on announced prints the time.
+const quiet, announced wire.ResourceID = "rdma/quiet", "rdma/announced"
 
 // A fabric is a CA, which the children find in its directory.
 type fabric struct {
@@ -50,8 +54,9 @@ type site struct {
 	operates *control.Client
 }
 
-func (f *fabric) newSite(state string, providers int, controller ...string) *site {
-	s := &site{fabric: f, state: state, process: f.child(append([]string{"providers", state, strconv.Itoa(providers)}, controller...)...)}
+func (f *fabric) newSite(state string, providers int, flags ...string) *site {
+	command := []string{filepath.Join(*binDir, "providers"), "-ca", f.dir, "-state", state, "-count", strconv.Itoa(providers), "-announce", string(announced), "-profile", *profile}
+	s := &site{fabric: f, state: state, process: start(append(command, flags...)...)}
 	for i := range providers {
 		s.peers = append(s.peers, control.ProviderPeer(wire.Provider{Name: fmt.Sprint("p", i), Address: s.line()[0]}))
 	}

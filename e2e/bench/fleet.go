@@ -2,7 +2,10 @@ package main
 
 import (
 	"context"
+	"flag"
 	"fmt"
+	"log/slog"
+	"os"
 	"strconv"
 	"time"
 
@@ -19,9 +22,9 @@ import (
 
 // serveController takes a number of pods, which it keeps in a fake API server. It prints
 // its address, and then the time of each deletion of a pod.
-func serveController(ctx context.Context, f *fabric, args []string) {
+func serveController(ctx context.Context) {
 	var pods []runtime.Object
-	for i := range get(strconv.Atoi(args[0])) {
+	for i := range get(strconv.Atoi(flag.Arg(1))) {
 		p := podOf(i)
 		pods = append(pods, &corev1.Pod{
 			ObjectMeta: metav1.ObjectMeta{Namespace: p.Namespace, Name: p.Name, UID: types.UID(p.UID)}, Spec: corev1.PodSpec{NodeName: holderName(i)},
@@ -32,7 +35,8 @@ func serveController(ctx context.Context, f *fabric, args []string) {
 		fmt.Println(time.Now().UnixNano())
 		return false, nil, nil
 	})
-	c := get(controller.New(ctx, controller.Config{Kube: api, Namespace: "fabricbios", CA: f.ca, Address: "127.0.0.1:0", Log: problems}))
+	problems := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelError}))
+	c := get(controller.New(ctx, controller.Config{Kube: api, Namespace: "fabricbios", CA: openFabric(*workDir).ca, Address: "127.0.0.1:0", Log: problems}))
 	go func() { must(c.Run(ctx)) }()
 	fmt.Println(c.Peer().Address)
 	awaitEndOfInput()
@@ -42,9 +46,9 @@ func serveController(ctx context.Context, f *fabric, args []string) {
 func fleet(ctx context.Context, f *fabric) []row {
 	const ttl, revocations = 15 * time.Second, 100
 	measure := func(n int) (memory float64, took []time.Duration) {
-		c := f.child("controller", strconv.Itoa(n))
+		c := start(get(os.Executable()), "-work", f.dir, "controller", strconv.Itoa(n))
 		defer c.finish()
-		s := f.newSite(f.scratch(), n, c.line()[0])
+		s := f.newSite(f.scratch(), n, "-controller", c.line()[0])
 		defer s.close()
 		ids, _ := s.grant(ctx, n, ttl)
 		for range 6 {

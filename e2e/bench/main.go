@@ -1,8 +1,6 @@
 // bench measures the lease core beside etcd, and the CNI plugin beside the reference one.
 // It needs a network namespace of its own; scripts/bench.sh gives it one. With the argument
 // "lab" it measures the transports instead, on the lab's nodes.
-//
-// Every server is a child process, which is this program under another first argument.
 package main
 
 import (
@@ -12,7 +10,6 @@ import (
 	"log"
 	"os"
 	"regexp"
-	"runtime/pprof"
 	"strings"
 	"time"
 )
@@ -44,9 +41,8 @@ var benchmarks = []struct {
 	{"idle", idle},
 }
 
-var children = map[string]func(context.Context, *fabric, []string){"providers": serveProviders, "controller": serveController}
-
-var labRoles = map[string]func(context.Context){"lab": driveLab, "lab-holder": measureLab, "lab-peer": servePeer}
+// The first argument may choose one of these instead of the benchmarks.
+var roles = map[string]func(context.Context){"controller": serveController, "lab": driveLab, "lab-holder": measureLab, "lab-peer": servePeer}
 
 func main() {
 	flag.Parse()
@@ -56,15 +52,7 @@ func main() {
 	}
 	must(os.Setenv("QUIC_GO_DISABLE_RECEIVE_BUFFER_WARNING", "true"))
 	ctx := context.Background()
-	if child, ok := children[flag.Arg(0)]; ok {
-		if *profile != "" {
-			must(pprof.StartCPUProfile(get(os.Create(*profile))))
-			defer pprof.StopCPUProfile()
-		}
-		child(ctx, openFabric(*workDir), flag.Args()[1:])
-		return
-	}
-	if role, ok := labRoles[flag.Arg(0)]; ok {
+	if role, ok := roles[flag.Arg(0)]; ok {
 		role(ctx)
 		return
 	}

@@ -31,11 +31,6 @@ func start(command ...string) process {
 	return p
 }
 
-// child runs this program in another role, which lasts until its input ends.
-func (f *fabric) child(args ...string) process {
-	return start(append([]string{get(os.Executable()), "-work", f.dir, "-profile", *profile}, args...)...)
-}
-
 func output(cmd *exec.Cmd) []byte {
 	cmd.Stderr = os.Stderr
 	out, err := cmd.Output()

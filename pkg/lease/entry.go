@@ -86,7 +86,7 @@ func (t *Table) impose(bars []bar) (wait func() error) {
 
 // save submits a record. The caller holds mu.
 func (t *Table) save(r record) (wait func() error) {
-	value, err := wire.Marshal(r)
+	value, err := wire.Marshal(&r)
 	if err != nil {
 		return func() error { return err }
 	}

@@ -45,7 +45,7 @@ func (t *Table) publish(r record) error {
 	if t.cfg.Ledger == nil || !r.Prepared {
 		return nil
 	}
-	value, err := wire.Marshal(r)
+	value, err := wire.Marshal(&r)
 	if err == nil {
 		err = t.cfg.Ledger.Set(r.Lease.ID, value)
 	}
