@@ -152,10 +152,10 @@ func (s *stage) consumerCrash(t *testing.T) {
 	s.tally(c)
 	on(t, "n1", "sync") // For the tests' own programs. It is the volumes' records that count.
 	must(t, "", "crash", "n1")
-	c.servedBy("n2").awaitUnbound(t)
+	c.remote().awaitUnbound(t)
 	rejoin(t, "n1")
 	c.awaitUnbound(t)
-	c.servedBy("n2").wantStories(t, audit.Bind, audit.Expire, audit.Teardown)
+	c.remote().wantStories(t, audit.Bind, audit.Expire, audit.Teardown)
 	s.exit(t, c)
 }
 
@@ -163,17 +163,17 @@ func (s *stage) providerCrash(t *testing.T) {
 	c := s.enter(t)
 	must(t, "", "crash", "n2")
 	time.Sleep(ttl + grace)
-	for _, u := range c.servedBy("n2") {
+	for _, u := range c.remote() {
 		u.pod.cutOff(t)
 	}
-	c.servedBy("n2").wantNoIO(t)
+	c.remote().wantNoIO(t)
 	c.only(wire.KindCXL, wire.KindGPU).work(t)
 	for _, u := range c.only(wire.KindVF, wire.KindMacvlan) { // These have lost only the host that they ping.
 		check.Equal(t, u.isBound(), true)
 	}
 	rejoin(t, "n2")
-	c.servedBy("n2").awaitUnbound(t)
-	c.servedBy("n2").wantNoIO(t)
+	c.remote().awaitUnbound(t)
+	c.remote().wantNoIO(t)
 	s.exit(t, c)
 }
 

@@ -133,8 +133,9 @@ func (c cast) only(kinds ...wire.Kind) cast {
 	return slices.DeleteFunc(slices.Clone(c), func(u *subject) bool { return !slices.Contains(kinds, u.kind) })
 }
 
-func (c cast) servedBy(node string) cast {
-	return slices.DeleteFunc(slices.Clone(c), func(u *subject) bool { return u.provider != node })
+// remote returns those that n2 serves.
+func (c cast) remote() cast {
+	return slices.DeleteFunc(slices.Clone(c), func(u *subject) bool { return u.provider != "n2" })
 }
 
 func (c cast) leases() (leases []lease) {
