@@ -3,6 +3,7 @@ package wire
 import (
 	"regexp"
 	"strings"
+	"sync"
 	"time"
 )
 
@@ -12,11 +13,12 @@ type VolumeName struct {
 	Name string `tlv:"2"`
 }
 
-var label = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$`)
+// The CNI plugin has no use for it, and its every run would compile it.
+var label = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$`) })
 
 // ValidateLabel accepts the names that are safe as a path element: those of pools and volumes.
 func ValidateLabel(what, name string) error {
-	if !label.MatchString(name) {
+	if !label().MatchString(name) {
 		return Errorf(Invalid, "%s is %q; want 1 to 63 lower-case letters, digits and inner hyphens", what, name)
 	}
 	return nil

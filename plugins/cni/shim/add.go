@@ -2,6 +2,7 @@ package shim
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"path/filepath"
 
@@ -21,11 +22,13 @@ func add(c call) error {
 	if err = cmp.Or(err, c.badLog, unfound); err != nil {
 		return types.NewError(types.ErrInvalidNetworkConfig, err.Error(), "")
 	}
+	plugin := startIPAM(delegate)
+	defer plugin.dismiss()
 	link, err := c.ask(agentapi.NetworkRequest{Verb: agentapi.Add, Lease: lease, IPAM: delegate})
 	if err != nil {
 		return err
 	}
-	result, err := c.allocate(&current.Interface{Name: c.IfName, Mac: link.MAC, PciID: link.PCIAddress, Sandbox: c.Netns})
+	result, err := c.allocate(plugin, &current.Interface{Name: c.IfName, Mac: link.MAC, PciID: link.PCIAddress, Sandbox: c.Netns})
 	if err == nil && !link.VFIO {
 		err = ns.WithNetNSPath(c.Netns, func(ns.NetNS) error { return c.configure(result) })
 	}
@@ -51,10 +54,10 @@ func (c call) delegate() (*agentapi.IPAM, error) {
 }
 
 // allocate gets the interface its addresses and routes.
-func (c call) allocate(iface *current.Interface) (*current.Result, error) {
+func (c call) allocate(plugin invoke.Exec, iface *current.Interface) (*current.Result, error) {
 	result := &current.Result{CNIVersion: current.ImplementedSpecVersion}
 	if c.conf.IPAM.Type != "" {
-		allocated, err := ipam.ExecAdd(c.conf.IPAM.Type, c.StdinData)
+		allocated, err := invoke.DelegateAdd(context.Background(), c.conf.IPAM.Type, c.StdinData, plugin)
 		if err == nil {
 			result, err = current.NewResultFromResult(allocated)
 		}
