@@ -86,11 +86,17 @@ func (t *Table) impose(bars []bar) (wait func() error) {
 
 // save submits a record. The caller holds mu.
 func (t *Table) save(r record) (wait func() error) {
+	_, wait = t.submit(r)
+	return wait
+}
+
+// submit is save for a caller that has more use for the record's stored form.
+func (t *Table) submit(r record) (value []byte, wait func() error) {
 	value, err := wire.Marshal(&r)
 	if err != nil {
-		return func() error { return err }
+		return nil, func() error { return err }
 	}
-	return t.cfg.Store.Submit(store.Change{Bucket: leaseBucket, Key: r.Key(), Value: value})
+	return value, t.cfg.Store.Submit(store.Change{Bucket: leaseBucket, Key: r.Key(), Value: value})
 }
 
 // event describes something that is happening to a lease now. The caller holds mu.

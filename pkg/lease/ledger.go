@@ -33,23 +33,27 @@ func (t *Table) published() (map[wire.LeaseID][]byte, error) {
 // saveAndPublish syncs an entry and then puts it in the ledger. The caller holds mu, which this releases.
 func (t *Table) saveAndPublish(e *entry) error {
 	r := e.record
-	wait := t.save(r)
+	value, wait := t.submit(r)
 	t.mu.Unlock()
 	if err := wait(); err != nil {
 		return err
 	}
-	return t.publish(r)
+	return t.publishAs(&r, value)
 }
 
 func (t *Table) publish(r record) error {
+	value, err := wire.Marshal(&r)
+	if err != nil {
+		return err
+	}
+	return t.publishAs(&r, value)
+}
+
+func (t *Table) publishAs(r *record, value []byte) error {
 	if t.cfg.Ledger == nil || !r.Prepared {
 		return nil
 	}
-	value, err := wire.Marshal(&r)
-	if err == nil {
-		err = t.cfg.Ledger.Set(r.Lease.ID, value)
-	}
-	if err != nil {
+	if err := t.cfg.Ledger.Set(r.Lease.ID, value); err != nil {
 		return fmt.Errorf("write the reaper's ledger: %w", err)
 	}
 	return nil
