@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -43,6 +44,9 @@ func (f *fabric) enrol(role identity.Role, name string) *identity.Self {
 
 func (f *fabric) scratch() string { return get(os.MkdirTemp(f.dir, "")) }
 
+// runDir is on a tmpfs, as the chart and the systemd unit have it. Nothing there is ever synced.
+func runDir(state string) string { return filepath.Join("/run", filepath.Base(state)) }
+
 // A site is a process of providers, and a client for each holder and for the operator.
 type site struct {
 	*fabric
@@ -55,7 +59,10 @@ type site struct {
 }
 
 func (f *fabric) newSite(state string, providers int, flags ...string) *site {
-	command := []string{filepath.Join(*binDir, "providers"), "-ca", f.dir, "-state", state, "-count", strconv.Itoa(providers), "-announce", string(announced), "-profile", *profile}
+	command := []string{
+		filepath.Join(*binDir, "providers"), "-ca", f.dir, "-state", state, "-run", runDir(state),
+		"-count", strconv.Itoa(providers), "-announce", string(announced), "-profile", *profile,
+	}
 	s := &site{fabric: f, state: state, process: start(append(command, flags...)...)}
 	for i := range providers {
 		s.peers = append(s.peers, control.ProviderPeer(wire.Provider{Name: fmt.Sprint("p", i), Address: s.line()[0]}))
@@ -76,7 +83,7 @@ func (s *site) hangUp() {
 func (s *site) close() {
 	s.hangUp()
 	s.finish()
-	must(os.RemoveAll(s.state))
+	must(errors.Join(os.RemoveAll(s.state), os.RemoveAll(runDir(s.state))))
 }
 
 func holderName(i int) string { return fmt.Sprint("n", i%connections) }

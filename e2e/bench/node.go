@@ -29,7 +29,7 @@ func (f *fabric) newNode(ctx context.Context) *node {
 	ip("link add uplink up type veth peer name far")
 	ip("link set far up")
 	flags := []string{"--dev", "--state-dir", n.dir, "--log-level", "error"}
-	n.provider = start(append([]string{filepath.Join(*binDir, "fabricbiosd")}, flags...)...)
+	n.provider = start(append([]string{filepath.Join(*binDir, "fabricbiosd"), "--run-dir", runDir(n.dir)}, flags...)...)
 	n.agent = start(append([]string{filepath.Join(*binDir, "fabricbios-agent"), "--socket", agentSocket}, flags...)...)
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()

@@ -31,6 +31,7 @@ import (
 var (
 	caDir      = flag.String("ca", "", "`directory` of the CA")
 	stateDir   = flag.String("state", "", "`directory` for the providers' state")
+	runDir     = flag.String("run", "", "`directory` for their ledgers")
 	count      = flag.Int("count", 1, "how many providers to serve")
 	controller = flag.String("controller", "", "`address` of a controller")
 	announced  = flag.String("announce", "", "`resource` whose teardowns print the time")
@@ -83,8 +84,9 @@ func main() {
 
 func serve(ctx context.Context, name string, self *identity.Self) {
 	p := get(provider.Open(provider.Config{
-		Name: name, StateDir: filepath.Join(*stateDir, name), Transports: map[wire.Kind]lease.Transport{wire.KindRDMA: idleTransport{}},
-		Volumes: get(nvmeof.OpenStorage(nil, 0)), Clock: get(host.NewClock()),
+		Name: name, StateDir: filepath.Join(*stateDir, name), RunDir: filepath.Join(*runDir, name),
+		Transports: map[wire.Kind]lease.Transport{wire.KindRDMA: idleTransport{}},
+		Volumes:    get(nvmeof.OpenStorage(nil, 0)), Clock: get(host.NewClock()),
 		Log: slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelError})),
 	}))
 	cfg := provider.ServerConfig{Self: self, Address: "127.0.0.1:0", PublicIP: netip.MustParseAddr("127.0.0.1")}
