@@ -2,17 +2,21 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/base64"
 	"encoding/json"
 	"fmt"
 	"io"
 	"log"
+	"maps"
 	"net/rpc"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
+	"strings"
 	"time"
 
 	"fabricbios.io/fabricbios/internal/pace"
@@ -41,6 +45,8 @@ type labReport struct {
 	Transports []result `json:"transports"`
 	// Control is how many packets the agent sent to its provider while a link was idle, and while it was loaded.
 	Control [2]int `json:"controlPackets"`
+	// Writes is how often our pods wrote each resource of the API while a node was idle.
+	Writes map[string]int `json:"idleAPIWrites"`
 }
 
 type result struct {
@@ -99,7 +105,9 @@ func measureLab(ctx context.Context) {
 		{"NVMe/TCP", func() transport { return h.newVolume(ctx, wire.NVMeTCP) }},
 		{"NVMe/RDMA", func() transport { return h.newVolume(ctx, wire.NVMeRDMA) }},
 		{"RoCEv2", func() transport { return &region{h, rdmaPort()} }},
+		{"Local RDMA NIC", h.newNIC},
 		{"SR-IOV", func() transport { return newLink(wire.KindVF) }},
+		{"VFIO", newVFIO},
 		{"macvlan", func() transport { return newLink(wire.KindMacvlan) }},
 		{"CXL", newSlice},
 	} {
@@ -112,6 +120,9 @@ func measureLab(ctx context.Context) {
 	}
 	if pattern.MatchString("control") {
 		r.Control = controlTraffic()
+	}
+	if pattern.MatchString("idle") {
+		r.Writes = apiWrites(ctx)
 	}
 	must(json.NewEncoder(os.Stdout).Encode(r))
 }
@@ -133,8 +144,23 @@ func (r labReport) text() string {
 		lifecycles = append(lifecycles, []string{t.Name, quantiles(t.Bind.Samples), quantiles(t.Renew), quantiles(t.Revoke), quantiles(t.Stale), quantiles(t.CutOff), t.Bind.ratio()})
 		steadies = append(steadies, []string{t.Name, rounded(stats.Quantile(t.Throughput.Baselines, 0.5)), t.Throughput.ratio(), t.Stopped.ratio(), t.Noise.ratio(), t.Latency.ratio(), t.CPU.ratio()})
 	}
-	return fmt.Sprintf("On %s. Lifecycle, from %d samples:\n\n%s\nSteady state, from %d rounds:\n\n%s\nControl packets in %v: %d with the link idle, and %d with iperf3 filling it.\n",
-		r.Machine, *samples, table(lifecycles), *rounds, table(steadies), controlSpan, r.Control[0], r.Control[1])
+	return fmt.Sprintf("On %s. Lifecycle, from %d samples:\n\n%s\nSteady state, from %d rounds:\n\n%s%s",
+		r.Machine, *samples, table(lifecycles), *rounds, table(steadies), r.chatter())
+}
+
+// chatter leaves out what was not measured.
+func (r labReport) chatter() (text string) {
+	if r.Control[0] > 0 {
+		text = fmt.Sprintf("\nControl packets in %v: %d with the link idle, and %d with iperf3 filling it.\n", controlSpan, r.Control[0], r.Control[1])
+	}
+	if r.Writes == nil {
+		return text
+	}
+	var writes []string
+	for _, resource := range slices.Sorted(maps.Keys(r.Writes)) {
+		writes = append(writes, fmt.Sprintf("%d of `%s`", r.Writes[resource], resource))
+	}
+	return text + fmt.Sprintf("\nAPI writes in %v, with %d idle leases on a node: %s.\n", idleSpan, idleLeases, cmp.Or(strings.Join(writes, ", "), "none"))
 }
 
 func (r labReport) marks() (marks []mark) {

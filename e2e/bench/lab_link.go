@@ -7,9 +7,10 @@ import (
 	"encoding/json"
 	"fmt"
 	"net"
+	"os"
 	"os/exec"
+	"path/filepath"
 	"runtime"
-	"strconv"
 	"time"
 
 	"github.com/vishvananda/netns"
@@ -18,10 +19,9 @@ import (
 )
 
 const (
-	sandbox     = "bench"
-	podAddress  = "10.78.0.60/24"
-	vfDir       = "/sys/class/net/eth1/device/virtfn3"
-	controlSpan = 30 * time.Second
+	sandbox    = "bench"
+	podAddress = "10.78.0.60/24"
+	vfDir      = "/sys/class/net/eth1/device/virtfn3"
 )
 
 // A link is a VF of n1's igb NIC, or a macvlan on that NIC.
@@ -37,10 +37,12 @@ func newLink(kind wire.Kind) transport {
 		return link{kind.Resource("eth1"), "ip link add link eth1 name net1 netns bench type macvlan mode bridge", "ip -n bench link del net1"}
 	}
 	return link{
-		kind.Resource(string(shell("basename $(readlink " + vfDir + ")"))),
+		kind.Resource(vfAddress(vfDir)),
 		"cd " + vfDir + "/net; ip link set * netns bench name net1", "ip -n bench link set net1 netns 1 name benchvf",
 	}
 }
+
+func vfAddress(dir string) string { return filepath.Base(get(os.Readlink(dir))) }
 
 func (link) close(context.Context) { ip("netns del " + sandbox) }
 
@@ -99,24 +101,4 @@ func iperf3(span time.Duration) float64 {
 	}
 	must(json.Unmarshal(output(exec.Command("ip", "netns", "exec", sandbox, "iperf3", "--json", "--client", farPod, "--time", fmt.Sprint(span.Seconds()))), &out))
 	return out.End.Received.Bits / 8
-}
-
-// controlTraffic has the deployed agent hold a macvlan, and counts what it sends to the provider.
-func controlTraffic() (packets [2]int) {
-	const plugin, config = "/opt/cni/bin/fabricbios", `{"cniVersion": "1.0.0", "name": "bench", "type": "fabricbios", "master": "eth1", "leaseTTL": "9s",
-		"ipam": {"type": "static", "addresses": [{"address": "` + podAddress + `"}]}}`
-	ip("netns add " + sandbox)
-	defer ip("netns del " + sandbox)
-	must(callCNI(plugin, "ADD", sandbox, config))
-	for i, work := range []func(time.Duration){time.Sleep, func(span time.Duration) { iperf3(span) }} {
-		time.Sleep(3 * time.Second) // For the grant's last acknowledgements.
-		shell("nft 'add table inet bench; add chain inet bench out { type filter hook output priority 0; }; add rule inet bench out ip daddr 127.0.0.1 udp dport 7411 counter'")
-		work(controlSpan)
-		packets[i] = get(strconv.Atoi(string(shell(`nft list table inet bench | sed -n 's/.*packets \([0-9]*\).*/\1/p'; nft delete table inet bench`))))
-	}
-	must(callCNI(plugin, "DEL", sandbox, config))
-	if packets[0] == 0 {
-		panic("the counter has missed the renewals")
-	}
-	return packets
 }

@@ -38,8 +38,10 @@ func (r *region) byHand(ctx context.Context) path {
 	return r.connect(ctx, func(q wire.QueuePair) (b wire.RDMABinding) {
 		must(r.peer.Call("Peer.Region", q, &b))
 		return b
-	}, func() { must(r.peer.Call("Peer.CloseRegion", 0, new(int))) })
+	}, r.closeRegion)
 }
+
+func (h *holder) closeRegion() { must(h.peer.Call("Peer.CloseRegion", 0, new(int))) }
 
 func (r *region) connect(ctx context.Context, introduce func(wire.QueuePair) wire.RDMABinding, leave func()) path {
 	e := new(verbs.Endpoint)

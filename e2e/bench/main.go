@@ -42,7 +42,9 @@ var benchmarks = []struct {
 }
 
 // The first argument may choose one of these instead of the benchmarks.
-var roles = map[string]func(context.Context){"controller": serveController, "lab": driveLab, "lab-holder": measureLab, "lab-peer": servePeer}
+var roles = map[string]func(context.Context){
+	"controller": serveController, "lab": driveLab, "lab-holder": measureLab, "lab-peer": servePeer, "lab-tenant": serveTenant,
+}
 
 func main() {
 	flag.Parse()

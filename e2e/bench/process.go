@@ -19,7 +19,7 @@ import (
 
 type process struct {
 	*exec.Cmd
-	in  io.Closer
+	in  io.WriteCloser
 	out *bufio.Scanner
 }
 

@@ -56,7 +56,8 @@ start_cluster() {
     --tls-cert-file "$crt" --tls-private-key-file "$key" --token-auth-file "$LAB/run/tokens.csv" \
     --service-account-key-file "$crt" --service-account-signing-key-file "$key" --service-account-issuer lab \
     --authorization-mode Node,RBAC --enable-admission-plugins NodeRestriction --allow-privileged \
-    --service-cluster-ip-range 10.79.0.0/24 --kubelet-preferred-address-types InternalIP
+    --service-cluster-ip-range 10.79.0.0/24 --kubelet-preferred-address-types InternalIP \
+    --audit-policy-file "$HERE/manifests/audit.yaml" --audit-log-path "$LAB/run/share/api-writes.jsonl"
   await 120 "the API server (see $LAB/logs/apiserver.log)" kubectl get --raw /readyz
 
   local common=(--kubeconfig "$LAB/run/share/admin.conf" --leader-elect=false --secure-port 0)
