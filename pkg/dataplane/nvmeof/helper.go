@@ -2,6 +2,7 @@ package nvmeof
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -9,122 +10,133 @@ import (
 	"io"
 	"os/exec"
 	"runtime"
-	"slices"
+	"sync"
 	"syscall"
-
-	"fabricbios.io/fabricbios/pkg/lease"
-	"fabricbios.io/fabricbios/pkg/wire"
 )
 
 // Every configfs step runs in a helper process. Disabling a namespace waits for
 // its disk without limit, uninterruptibly and with nvmet's lock held, and a process
 // that is blocked there, or behind it, cannot exit or be replaced.
 
-type step string
-
-const (
-	stepExport step = "export"
-	stepCheck  step = "check"
-	stepCutOff step = "cut-off"
-	stepRemove step = "remove"
-	stepList   step = "list"
-)
-
-// A job goes to the helper's standard input, which keeps its keys out of the process list.
-type job struct {
-	Step    step     `json:"step"`
-	Intents [][]byte `json:"intents"`
+// A helper takes one job at a time.
+type helper struct {
+	cmd        *exec.Cmd
+	jobs       io.WriteCloser
+	results    *json.Decoder
+	complaints bytes.Buffer
+	ended      chan struct{}
 }
 
-// run has a helper take one step for each lease, and returns their errors in order.
-func (t *Target) run(ctx context.Context, s step, leases ...lease.Lease) []error {
-	if len(leases) == 0 {
-		return nil
+func startHelper(command []string) (*helper, error) {
+	h := &helper{cmd: exec.Command(command[0], command[1:]...), ended: make(chan struct{})} //nolint:noctx // Each job has its own.
+	h.cmd.Stderr, h.cmd.SysProcAttr = &h.complaints, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL, Setpgid: true}
+	in, inErr := h.cmd.StdinPipe()
+	out, outErr := h.cmd.StdoutPipe()
+	if err := errors.Join(inErr, outErr); err != nil {
+		return nil, err
 	}
-	j := job{Step: s}
-	for _, l := range leases {
-		j.Intents = append(j.Intents, l.Intent)
+	h.jobs, h.results = in, json.NewDecoder(out)
+	started := make(chan error)
+	go func() {
+		// A helper must not go on exporting after the daemon's death, when its successor
+		// may be tearing down. The signal is tied to this thread, so hold on to it.
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		err := h.cmd.Start()
+		if started <- err; err == nil {
+			<-h.ended
+		}
+	}()
+	return h, <-started
+}
+
+// do returns an error only once the helper is gone, so nothing of a job happens after it.
+func (h *helper) do(ctx context.Context, j job) (results []string, _ error) {
+	stop := context.AfterFunc(ctx, h.kill)
+	err := json.NewEncoder(h.jobs).Encode(j)
+	if err == nil {
+		err = h.results.Decode(&results)
 	}
-	failures, err := t.spawn(ctx, j)
-	if err != nil || len(failures) != len(leases) {
-		return slices.Repeat([]error{fmt.Errorf("nvmet %s: the helper failed: %w", s, err)}, len(leases))
+	if !stop() {
+		err = context.Cause(ctx)
 	}
-	errs := make([]error, len(leases))
-	for i, failure := range failures {
-		if failure != "" {
-			errs[i] = fmt.Errorf("nvmet %s: %s", s, failure)
+	if err != nil {
+		err = cmp.Or(h.end(), err)
+		return nil, fmt.Errorf("%w: %s", cmp.Or(context.Cause(ctx), err), bytes.TrimSpace(h.complaints.Bytes()))
+	}
+	return results, nil
+}
+
+func (h *helper) kill() { _ = h.cmd.Process.Kill() } // It may have ended already.
+
+func (h *helper) end() error {
+	defer close(h.ended)
+	h.jobs.Close()
+	return h.cmd.Wait()
+}
+
+// helpers keeps one that has finished for the next job, which then need not wait for a process to start.
+type helpers struct {
+	command []string
+
+	mu      sync.Mutex
+	keeping bool
+	spare   *helper
+}
+
+// keep allows a spare until stop is called. Otherwise each job has a process of its own.
+func (hs *helpers) keep() (stop func()) {
+	set := func(keeping bool) {
+		hs.mu.Lock()
+		defer hs.mu.Unlock()
+		hs.keeping = keeping
+	}
+	set(true)
+	return func() {
+		set(false)
+		if h := hs.takeSpare(); h != nil {
+			_ = h.end() // Its jobs are done.
 		}
 	}
-	return errs
 }
 
-func (t *Target) spawn(ctx context.Context, j job) (results []string, _ error) {
-	input, err := json.Marshal(j)
+func (hs *helpers) takeSpare() (h *helper) {
+	hs.mu.Lock()
+	defer hs.mu.Unlock()
+	h, hs.spare = hs.spare, nil
+	return h
+}
+
+func (hs *helpers) offer(h *helper) (kept bool) {
+	hs.mu.Lock()
+	defer hs.mu.Unlock()
+	if kept = hs.keeping && hs.spare == nil; kept {
+		hs.spare = h
+	}
+	return kept
+}
+
+func (hs *helpers) do(ctx context.Context, j job) ([]string, error) {
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
+	}
+	if h := hs.takeSpare(); h != nil {
+		// It may have been killed while it waited, and every job can be repeated.
+		if results, err := hs.use(ctx, h, j); err == nil || ctx.Err() != nil {
+			return results, err
+		}
+	}
+	h, err := startHelper(hs.command)
 	if err != nil {
 		return nil, err
 	}
-	// A helper must not go on exporting after the daemon's death, when its successor
-	// may be tearing down. The signal is tied to this thread, so hold on to it.
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	cmd := exec.CommandContext(ctx, t.cfg.Helper[0], t.cfg.Helper[1:]...)
-	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL, Setpgid: true}
-	cmd.Stdin = bytes.NewReader(input)
-	output, err := cmd.Output()
-	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
-		return nil, fmt.Errorf("%w: %s", err, bytes.TrimSpace(exit.Stderr))
+	return hs.use(ctx, h, j)
+}
+
+func (hs *helpers) use(ctx context.Context, h *helper, j job) ([]string, error) {
+	results, err := h.do(ctx, j)
+	if err == nil && !hs.offer(h) {
+		err = h.end()
 	}
-	if err != nil {
-		return nil, err
-	}
-	err = json.Unmarshal(output, &results)
 	return results, err
-}
-
-// RunHelper is the body of the process that TargetConfig.Helper starts.
-func RunHelper(in io.Reader, out io.Writer) error {
-	var j job
-	if err := json.NewDecoder(in).Decode(&j); err != nil {
-		return err
-	}
-	if j.Step == stepList {
-		lines, err := listExports()
-		return errors.Join(err, json.NewEncoder(out).Encode(lines))
-	}
-	return j.take(out)
-}
-
-func (j job) take(out io.Writer) error {
-	phases, ok := map[step][]func(export) error{
-		// Every subsystem is built before the first link opens the port.
-		stepExport: {export.build, export.link, export.anchor},
-		stepCheck:  {export.check},
-		stepCutOff: {export.cutOff},
-		stepRemove: {export.cutOff, export.remove},
-	}[j.Step]
-	if !ok {
-		return fmt.Errorf("no step %q", j.Step)
-	}
-	exports, failures := make([]export, len(j.Intents)), make([]string, len(j.Intents))
-	for i, intent := range j.Intents {
-		if err := wire.Unmarshal(intent, &exports[i]); err != nil {
-			return err
-		}
-	}
-	if j.Step == stepExport && len(exports) > 1 {
-		if gate, err := refuseConnections(exports); err == nil { // Without BPF, most of the hosts still get their exports back.
-			defer gate.Close()
-		}
-	}
-	for _, phase := range phases {
-		for i, e := range exports {
-			if failures[i] != "" {
-				continue
-			}
-			if err := phase(e); err != nil {
-				failures[i] = err.Error()
-			}
-		}
-	}
-	return json.NewEncoder(out).Encode(failures)
 }

@@ -16,7 +16,7 @@ func (t *Target) Bindings(ctx context.Context) (leases []lease.Lease, _ error) {
 	if available() != nil {
 		return nil, nil //nolint:nilerr // Without the target there are no exports.
 	}
-	lines, err := t.spawn(ctx, job{Step: stepList})
+	lines, err := t.helpers.do(ctx, job{Step: stepList})
 	for _, line := range lines {
 		var id wire.LeaseID
 		text, image, _ := strings.Cut(line, " ")

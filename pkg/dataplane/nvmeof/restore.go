@@ -88,6 +88,7 @@ func (b *backlog) drop(ctx context.Context, l lease.Lease) error {
 
 // Run implements lease.Runner.
 func (t *Target) Run(ctx context.Context) {
+	defer t.helpers.keep()()
 	for pace.Sleep(ctx, restoreRetry) {
 		t.restore(ctx)
 	}

@@ -39,6 +39,7 @@ type TargetConfig struct {
 // subsystem, its own host NQN and its own keys. Its intent is its export.
 type Target struct {
 	cfg     TargetConfig
+	helpers helpers
 	backlog backlog
 }
 
@@ -50,7 +51,7 @@ type export struct {
 
 // NewTarget returns a target. It touches configfs only for a lease.
 func NewTarget(cfg TargetConfig) *Target {
-	return &Target{cfg: cfg, backlog: backlog{turn: make(chan struct{}, 1), leases: map[wire.LeaseID]lease.Lease{}}}
+	return &Target{cfg: cfg, helpers: helpers{command: cfg.Helper}, backlog: backlog{turn: make(chan struct{}, 1), leases: map[wire.LeaseID]lease.Lease{}}}
 }
 
 // NodeLocal implements lease.Transport.
