@@ -5,8 +5,10 @@ package e2e
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 
+	"fabricbios.io/fabricbios/internal/check"
 	"fabricbios.io/fabricbios/pkg/audit"
 	"fabricbios.io/fabricbios/pkg/wire"
 )
@@ -57,10 +59,17 @@ func leasesOf(t *testing.T, pods ...pod) []lease {
 	return found
 }
 
+// revoke tries again only if a provider did not answer, as a node with one emulated CPU may not for a while.
 func revoke(t *testing.T, leases ...lease) {
 	t.Helper()
 	for _, l := range leases {
-		t.Log(must(t, "", "fabricctl", "lease", "revoke", l.ID.String(), "--note", t.Name()))
+		eventually(t, "the revocation is answered", func() error {
+			out, err := fabricctl("lease", "revoke", l.ID.String(), "--note", t.Name())
+			if t.Log(out, err); err == nil || !strings.Contains(err.Error(), wire.Unavailable.Error()) {
+				check.OK(t, err)
+			}
+			return err
+		})
 	}
 }
 
